@@ -1,0 +1,34 @@
+"""Normalization layers for JAX, as pure functions.
+
+The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`.
+"""
+
+from jaxnorm._core.routing import BackendChoice, explain, use_backend
+from jaxnorm._functional.batch import batch_norm, batch_renorm
+from jaxnorm._functional.fold import fold_batch_norm
+from jaxnorm._functional.group import group_norm, instance_norm
+from jaxnorm._functional.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxnorm._functional.local_response import local_response_norm
+from jaxnorm._functional.renorm import renorm_schedule
+from jaxnorm._functional.stats import RunningStats, init_stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendChoice",
+    "RunningStats",
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "batch_renorm",
+    "explain",
+    "fold_batch_norm",
+    "group_norm",
+    "init_stats",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "renorm_schedule",
+    "rms_norm",
+    "use_backend",
+]

@@ -1,0 +1,2 @@
+def refusal(op, spec, operands):
+    return "the kernels are not built"

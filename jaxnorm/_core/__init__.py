@@ -1,0 +1,1 @@
+"""What all layers share: gradients, collectives and the way to a backend."""

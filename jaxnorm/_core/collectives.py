@@ -1,0 +1,81 @@
+"""Statistics that span the shards of a mapped axis, with one all-reduce in each direction.
+
+Summing `x` and `x ** 2` over shards would cancel at a large mean. Instead each shard writes its
+moments into its own row of a table of zeros. The sum of the tables is exact, and every shard
+pools the rows that concern it.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorm._core.moments import Moments, pool
+
+
+@dataclass(frozen=True)
+class Sync:
+    """Which shards share their statistics.
+
+    With ghost batches, axis 0 of a shard counts pieces of the batch. The pieces of all shards in
+    a group stand in line, and each run of `pieces` of them is one ghost batch.
+    """
+
+    axis_name: Hashable
+    groups: tuple[tuple[int, ...], ...]
+    pieces: int | None = None
+
+
+def _table(sync: Sync, values: Array) -> Array:
+    """`values` from every shard of this one's group, along a new axis 0."""
+    shards, index = lax.axis_size(sync.axis_name), lax.axis_index(sync.axis_name)
+    own_row = (jnp.arange(shards, dtype=index.dtype) == index).reshape(-1, *[1] * values.ndim)
+    table = lax.psum(jnp.where(own_row, values[None], 0), sync.axis_name)
+    if sync.groups == (tuple(range(shards)),):
+        return table
+    # Groups are picked out here because psum takes none under vmap or shard_map. A short group
+    # is filled up with rows of zeros.
+    members = np.full((shards, max(map(len, sync.groups))), shards, np.int32)
+    for group in sync.groups:
+        members[group, : len(group)] = group
+    return jnp.take(table, jnp.asarray(members)[index], axis=0, mode="fill", fill_value=0)
+
+
+def _own_pieces(sync: Sync, ghosts: Array, count: int) -> Array:
+    """For each of this shard's `count` pieces, the entry of the ghost batch that it is part of."""
+    rank = {shard: i for group in sync.groups for i, shard in enumerate(group)}
+    pieces = np.add.outer([rank[shard] * count for shard in sorted(rank)], np.arange(count))
+    return ghosts[jnp.asarray(pieces // sync.pieces, jnp.int32)[lax.axis_index(sync.axis_name)]]
+
+
+def _by_ghost(sync: Sync, table: Array) -> Array:
+    """From (shards, pieces of a shard, ...) to (ghost batches, pieces of one, ...)."""
+    assert sync.pieces is not None
+    shards, count, *rest = table.shape
+    return table.reshape(shards * count // sync.pieces, sync.pieces, *rest)
+
+
+def merge_moments(sync: Sync, local: Moments) -> tuple[Moments, Moments]:
+    """The moments of the whole group, and those among them that normalize this shard."""
+    table = _table(sync, jnp.stack([part.astype(local.mean.dtype) for part in local], axis=-1))
+    table = table if sync.pieces is None else _by_ghost(sync, table)
+    size, mean, var = jnp.unstack(table, axis=-1)
+    merged = pool(Moments(size.real, mean, var.real), axis=0 if sync.pieces is None else 1)
+    if sync.pieces is None:
+        return merged, merged
+    return merged, jax.tree.map(lambda part: _own_pieces(sync, part, len(local.mean)), merged)
+
+
+def merge_sums(sync: Sync, *local: Array) -> tuple[Array, ...]:
+    """Adds up arrays of the statistics' shape over the shards that share each statistic."""
+    sums = jnp.stack(local, axis=-1)
+    if sync.pieces is None and len(sync.groups) == 1:
+        sums = lax.psum(sums, sync.axis_name)
+    elif sync.pieces is None:
+        sums = _table(sync, sums).sum(0)
+    elif sync.pieces > 1:
+        sums = _own_pieces(sync, _by_ghost(sync, _table(sync, sums)).sum(1), len(sums))
+    return jnp.unstack(sums, axis=-1)

@@ -1,0 +1,1 @@
+"""The public functions: argument checks, axis conventions and running statistics."""
