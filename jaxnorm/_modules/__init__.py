@@ -1,0 +1,1 @@
+"""What the linen and NNX modules share, so that the two cannot drift apart."""

@@ -1,0 +1,14 @@
+"""Normalization layers for `flax.linen`. Those that Flax has are drop-ins for Flax's."""
+
+from jaxnorm.linen._batch import BatchNorm, BatchRenorm
+from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
+
+__all__ = [
+    "BatchNorm",
+    "BatchRenorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "LocalResponseNorm",
+    "RMSNorm",
+]

@@ -1,0 +1,17 @@
+"""Normalization layers for `flax.nnx`. Those that Flax has are drop-ins for Flax's."""
+
+from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
+from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
+from jaxnorm.nnx._store import FinetuneCount
+
+__all__ = [
+    "BatchNorm",
+    "BatchRenorm",
+    "FinetuneCount",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "LocalResponseNorm",
+    "RMSNorm",
+    "start_finetuning",
+]

@@ -1,0 +1,171 @@
+"""The NNX layers that keep running statistics."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from jax import Array
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorm._backends.spec import Activation
+from jaxnorm._core.checks import AxesLike, IndexGroups
+from jaxnorm._modules import batch
+from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
+from jaxnorm.nnx._store import (
+    NO_METADATA,
+    FinetuneCount,
+    Metadata,
+    NnxStore,
+    construct,
+    variable_shape,
+)
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`jaxnorm.batch_norm` as a drop-in for `flax.nnx.BatchNorm`.
+
+    Arguments not listed here are Flax's.
+
+    Args:
+        num_features: The number of features. For several feature axes, either their product,
+            which gives flat variables, or their shape.
+        axis: The feature axis, or a tuple of them.
+        momentum: The weight of the old statistics in an update. `None` keeps a plain average
+            over batches, as `finetune=True` does.
+        bias_init: An initializer, a number or an array.
+        scale_init: Likewise.
+        unbiased: Whether the running variance has Bessel's correction, as PyTorch's does.
+        virtual_batch_size: In training, normalizes each run of this many examples apart.
+        activation: `"relu"` or `"silu"`, applied to the result in the same pass.
+        mean_init: The first running mean: an initializer, a number or an array.
+        var_init: The first running variance, likewise.
+        frozen: Whether to use the running statistics, and leave them alone, in every mode.
+            `train()` and `eval()` do not change it.
+
+    Example:
+        ```python
+        import jax.numpy as jnp
+        from flax import nnx
+        from jaxnorm.nnx import BatchNorm
+
+        layer = BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
+        y = layer(jnp.array([[1.0], [3.0]]))
+        assert jnp.allclose(layer.mean[...], 0.2)
+        ```
+    """
+
+    def __init__(
+        self,
+        num_features: int | Sequence[int],
+        *,
+        use_running_average: bool | None = False,
+        axis: AxesLike = -1,
+        momentum: float | None = 0.99,
+        epsilon: float = 1e-5,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Init = initializers.zeros,
+        scale_init: Init = initializers.ones,
+        axis_name: Hashable | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        unbiased: bool = False,
+        virtual_batch_size: int | None = None,
+        activation: Activation | None = None,
+        mean_init: Init = 0.0,
+        var_init: Init = 1.0,
+        frozen: bool = False,
+    ) -> None:
+        construct(self, locals())
+        if momentum is None:
+            start_finetuning(self)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        update_stats: bool = True,
+        finetune: bool = False,
+    ) -> Array:
+        """Normalizes `x`.
+
+        Args:
+            x: The input.
+            use_running_average: Whether to evaluate, if not as the attribute says.
+            mask: Broadcasts against `x`. Where it is false, values stay out of the statistics.
+            update_stats: If false, a training call stores nothing.
+            finetune: Whether a training call makes the statistics the plain average over the
+                batches so far. See `start_finetuning`.
+        """
+        given = self.use_running_average if use_running_average is None else use_running_average
+        return batch.batch_norm(
+            NnxStore(self),
+            x,
+            given,
+            mask=mask,
+            update_stats=update_stats,
+            finetune=finetune,
+            limits=(self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None,
+        )
+
+    # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
+    def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:
+        """Receives the options of `nnx.view`.
+
+        Args:
+          use_running_average: Whether to evaluate.
+          frozen: Whether to evaluate, and store nothing, in every mode.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+        if frozen is not None:
+            self.frozen = frozen
+
+
+class BatchRenorm(BatchNorm):
+    """`jaxnorm.batch_renorm`. It also keeps `count`, a `BatchStat` of its training steps.
+
+    Args:
+        num_features: As for `BatchNorm`.
+        rmax: The limit on the ratio of deviations: a number, or a function of the step such as
+            an Optax schedule. The default is the paper's; see `jaxnorm.renorm_schedule`.
+        dmax: The limit on the difference of means, likewise.
+        **options: Those of `BatchNorm`, `rngs` among them.
+    """
+
+    def __init__(
+        self,
+        num_features: int | Sequence[int],
+        *,
+        rmax: Limit = paper_rmax,
+        dmax: Limit = paper_dmax,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_features, **options)
+        self.rmax, self.dmax = rmax, dmax
+        self.count = nnx.BatchStat(jnp.zeros((), jnp.int32))
+
+
+def start_finetuning(model: nnx.Module) -> None:
+    """Starts a new fine-tuning average in every `BatchNorm` and `BatchRenorm` of `model`.
+
+    Each gets a `FinetuneCount` of zero, so its next batch with `finetune=True` replaces its
+    statistics. Call this first if the calls run under a transform, where a model cannot be
+    relied on to gain a variable.
+    """
+    for _, layer in nnx.iter_modules(model, graph=True):
+        if isinstance(layer, BatchNorm):
+            stacked = layer.mean.ndim - len(variable_shape(layer.num_features))
+            zeros = jnp.zeros(layer.mean.shape[:stacked], jnp.int32)
+            setattr(layer, batch.FINETUNED, FinetuneCount(zeros))
