@@ -18,3 +18,9 @@ def backend(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def kernels():
+    with jaxnorm.use_backend("cpu"):
+        yield

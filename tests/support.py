@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-BACKENDS = ["xla", "autodiff"]
+BACKENDS = ["cpu", "xla", "autodiff"]
 
 # The error allowed in one result, relative to its largest value.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
@@ -27,3 +27,13 @@ def assert_close(actual, expected, tolerance=None, floor=0.0):
         got, want = got.astype(wide), want.astype(wide)
         allowed = relative * np.abs(want).max(initial=floor)
         np.testing.assert_allclose(got, want, rtol=0, atol=allowed, equal_nan=False, err_msg=where)
+
+
+def with_grads(function, dy, *args):
+    """The result of `function(*args)` and then the gradient for each argument, in one program."""
+
+    def both(dy, *args):
+        y, pull = jax.vjp(function, *args)
+        return y, *pull(dy)
+
+    return jax.jit(both)(dy, *args)

@@ -1,0 +1,63 @@
+"""Finds the compiled kernels, picks an instruction set and registers it with XLA."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+TARGET = "jaxnorm"
+_lock = threading.Lock()
+
+
+class Status(NamedTuple):
+    instruction_set: str | None  # of the kernels in use
+    problem: str | None  # why there are none
+
+
+def _folder() -> Path | None:
+    """Where the libraries are. A checkout that shadows the installed package has none itself."""
+    installed = importlib.metadata.distributions(name="jaxnorm")
+    folders = [Path(str(package.locate_file("jaxnorm/_backends/cpu"))) for package in installed]
+    built = (f for f in [Path(__file__).parent, *folders] if (f / "kernels_baseline.so").exists())
+    return next(built, None)
+
+
+def _register(folder: Path) -> str:
+    def open_library(name: str) -> ctypes.CDLL:
+        return ctypes.CDLL(str(folder / f"kernels_{name}.so"))
+
+    supported = ["baseline", "avx2"][: 1 + open_library("baseline").jaxnorm_supports_avx2()]
+    name = os.environ.get("JAXNORM_INSTRUCTION_SET") or supported[-1]
+    if name not in supported:
+        raise ValueError(f"JAXNORM_INSTRUCTION_SET is {name!r}, but must be one of {supported}")
+    # Before the CPU client exists, a registration is only queued, and a bad one then stops the
+    # client from starting. Afterwards it fails here, and harms nothing else.
+    jax.local_devices(backend="cpu")
+    handler = jax.ffi.pycapsule(open_library(name).jaxnorm_handler)
+    jax.ffi.register_ffi_target(TARGET, handler, platform="cpu")
+    return name
+
+
+@functools.cache
+def _load() -> Status:
+    folder = _folder()
+    if folder is None:
+        return Status(None, "the CPU kernels were not built; reinstall with a C++17 compiler")
+    try:
+        return Status(_register(folder), None)
+    except (OSError, AttributeError, RuntimeError, ValueError) as error:
+        problem = f"the CPU kernels failed to load ({error})"
+    warnings.warn(f"jaxnorm falls back to XLA: {problem}", RuntimeWarning, stacklevel=1)
+    return Status(None, problem)
+
+
+def load() -> Status:
+    """Registers the kernels on the first call. A library that is there but fails warns once."""
+    with _lock:
+        return _load()

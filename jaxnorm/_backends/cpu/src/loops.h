@@ -1,0 +1,94 @@
+// Loops over an array in vectors. A loop body is written once, against a cursor `at`:
+//   at.load(p), at.store(p, v)   the cursor's vector of the array that starts at p
+//   at.fresh(v)                  v with zeros in lanes that must not be counted
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "storage.h"
+
+namespace jaxnorm {
+
+struct Inside {
+  Index i;
+
+  template <class Stored>
+  auto load(const Stored* p) const {
+    return jaxnorm::load(p + i);
+  }
+  template <class Stored>
+  void store(Stored* p, Vec<Wide<Stored>> v) const {
+    jaxnorm::store(p + i, v);
+  }
+  template <class V>
+  V fresh(V v) const {
+    return v;
+  }
+};
+
+// The last vector of an array of n values steps back and overlaps its predecessor, so a body must
+// give the same result when it runs twice. Only arrays shorter than a vector need copies.
+template <class T>
+struct AtEnd {
+  Index n, remaining;
+
+  template <class Stored>
+  Vec<T> load(const Stored* p) const {
+    return n >= kLanes<T> ? jaxnorm::load(p + n - kLanes<T>) : load_short(p, n);
+  }
+  template <class Stored>
+  void store(Stored* p, Vec<T> v) const {
+    n >= kLanes<T> ? jaxnorm::store(p + n - kLanes<T>, v) : store_short(p, n, v);
+  }
+  Vec<T> fresh(Vec<T> v) const {
+    using Bits = Unsigned<T>;
+    constexpr Bits on = ~Bits{0};
+    static constexpr Bits masks[24] = {0, 0, 0, 0, 0, 0, 0, 0, on, on, on, on, on, on, on, on};
+    const Index start = n >= kLanes<T> ? 8 - kLanes<T> + remaining : 16 - n;
+    return bit_cast<Vec<T>>(bit_cast<Vec<Bits>>(v) & read<Vec<Bits>>(masks + start));
+  }
+};
+
+// Calls body(at, slot) over [begin, end). Neighbouring vectors get different slots < Unroll.
+template <class T, int Unroll, class Body>
+void for_slots(Index begin, Index end, Body body) {
+  Index i = begin;
+  if constexpr (Unroll > 1) {
+    for (; i + Unroll * kLanes<T> <= end; i += Unroll * kLanes<T>) {
+#pragma GCC unroll 8
+      for (int slot = 0; slot < Unroll; ++slot) body(Inside{i + slot * kLanes<T>}, slot);
+    }
+  }
+  for (; i + kLanes<T> <= end; i += kLanes<T>) body(Inside{i}, 0);
+  if (i < end) body(AtEnd<T>{end, end - i}, Unroll - 1);
+}
+
+template <class T, int Unroll = 1, class Body>
+void for_vectors(Index n, Body body) {
+  for_slots<T, Unroll>(0, n, [&](auto at, int) { body(at); });
+}
+
+// How many terms a running sum takes in its own precision before it moves into a double.
+constexpr Index kTermsPerSum = 256;
+
+// N sums over an array of n values. body(at, sums) adds fresh terms to the vectors sums[0..N).
+template <class T, int N, int Unroll, class Body>
+std::array<double, N> sum_vectors(Index n, Body body) {
+  constexpr Index kSegment = kTermsPerSum * kLanes<T>;
+  std::array<double, N> totals{};
+  for (Index begin = 0; begin < n; begin += kSegment) {
+    Vec<T> sums[Unroll][N] = {};
+    for_slots<T, Unroll>(begin, std::min(n, begin + kSegment),
+                         [&](auto at, int slot) { body(at, sums[slot]); });
+#pragma GCC unroll 8
+    for (int k = 0; k < N; ++k) {
+#pragma GCC unroll 8
+      for (int slot = 1; slot < Unroll; ++slot) sums[0][k] += sums[slot][k];
+      totals[k] += add_lanes(sums[0][k]);
+    }
+  }
+  return totals;
+}
+
+}  // namespace jaxnorm

@@ -1,0 +1,55 @@
+"""The layers and their gradients in float64 NumPy, straight from the textbook."""
+
+import numpy as np
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def activate(z, activation):
+    """The activation and its derivative."""
+    if activation == "relu":
+        return np.maximum(z, 0), z > 0
+    if activation == "silu":
+        gate = (1 + np.tanh(z / 2)) / 2
+        return z * gate, gate + z * gate * (1 - gate)
+    return z, 1
+
+
+def normalize(x, scale, bias, dy, reduced, features, epsilon, center=True, activation=None):
+    """`y`, `dx`, `dscale` and `dbias`."""
+    x, dy = wide(x), wide(dy)
+    others = tuple(axis for axis in range(x.ndim) if axis not in features)
+    scale, bias = (np.expand_dims(wide(p), others) for p in (scale, bias))
+
+    def mean(values):
+        return values.mean(tuple(reduced), keepdims=True)
+
+    d = x - mean(x) * center
+    rstd = (mean(d * d) + epsilon) ** -0.5
+    y, slope = activate(d * rstd * scale + bias, activation)
+    dz = dy * slope
+    dd = dz * scale * rstd - d * rstd**3 * mean(dz * scale * d)
+    return y, dd - mean(dd) * center, (dz * d * rstd).sum(others), dz.sum(others)
+
+
+def group_norm(x, scale, bias, dy, groups, axis, epsilon, activation=None):
+    axis %= x.ndim
+    split = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    reduced = [a for a in range(1, len(split)) if a != axis]
+    params = (wide(p).reshape(groups, -1) for p in (scale, bias))
+    arrays = (wide(x).reshape(split), *params, wide(dy).reshape(split))
+    y, dx, dscale, dbias = normalize(*arrays, reduced, (axis, axis + 1), epsilon, True, activation)
+    return y.reshape(x.shape), dx.reshape(x.shape), dscale.ravel(), dbias.ravel()
+
+
+def local_response_norm(x, dy, size, k, alpha, beta, axis):
+    """`y` and `dx`, with the window as a band matrix."""
+    x, dy = (np.moveaxis(wide(a), axis, -1) for a in (x, dy))
+    channels = np.arange(x.shape[-1])
+    distance = channels[:, None] - channels
+    band = ((-size[0] <= distance) & (distance <= size[1])).astype(float)
+    u = k + alpha * (x * x) @ band
+    dx = dy * u**-beta - 2 * alpha * beta * x * ((dy * x * u ** (-beta - 1)) @ band.T)
+    return tuple(np.moveaxis(a, -1, axis) for a in (x * u**-beta, dx))
