@@ -1,0 +1,184 @@
+"""The layers of `torch.nn`.
+
+PyTorch's convolutional layers are channels-first and have no argument for it, so add `axis=1`
+if you keep that layout. Sizes such as `num_features` are optional, and `device` is ignored.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxnorm._core.checks import check_scalar
+from jaxnorm.porting import _shared
+from jaxnorm.porting._shared import Options, Variables
+
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "rms_norm",
+    "variables",
+]
+
+
+def batch_norm(
+    num_features: int | None = None,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = True,
+    device: Any = None,
+    dtype: Any = None,
+    *,
+    bias: bool = True,
+) -> Options:
+    """The options for `BatchNorm1d`, `BatchNorm2d` or `BatchNorm3d`.
+
+    PyTorch's momentum weights the new value, and its running variance is unbiased.
+    `momentum=None` is the plain average over batches in both libraries.
+
+    Raises:
+        ValueError: If `track_running_stats` is false, which is an argument of the call here.
+    """
+    where = "porting.torch.batch_norm"
+    _shared.count_axes(where, "num_features", num_features)
+    if not track_running_stats:
+        raise ValueError(
+            f"{where}: track_running_stats=False has no matching option. Leave it out, and call "
+            "the module with use_running_average=False and update_stats=False."
+        )
+    if momentum is not None:
+        momentum = 1 - check_scalar(where, "momentum", momentum, 0, 1)
+    return {"momentum": momentum, "epsilon": eps, "unbiased": True} | _affine(affine, bias, dtype)
+
+
+def layer_norm(
+    normalized_shape: int | Sequence[int] | None = None,
+    eps: float = 1e-5,
+    elementwise_affine: bool = True,
+    bias: bool = True,
+    device: Any = None,
+    dtype: Any = None,
+) -> Options:
+    """The options for `LayerNorm`. A `normalized_shape` of several axes sets `axis`."""
+    axis = _trailing_axes("porting.torch.layer_norm", normalized_shape)
+    return {"epsilon": eps} | axis | _affine(elementwise_affine, bias, dtype)
+
+
+def rms_norm(
+    normalized_shape: int | Sequence[int] | None = None,
+    eps: float | None = None,
+    elementwise_affine: bool = True,
+    device: Any = None,
+    dtype: Any = None,
+) -> Options:
+    """The options for `RMSNorm`. A `normalized_shape` of several axes sets `axis`.
+
+    `eps=None` is float32's machine epsilon, or float64's if that is the `dtype`.
+    """
+    dtype = _plain_dtype(dtype)
+    if eps is None:
+        is_double = dtype is not None and np.dtype(dtype) == np.float64
+        eps = float(np.finfo("float64" if is_double else "float32").eps)
+    axis = _trailing_axes("porting.torch.rms_norm", normalized_shape)
+    return {"epsilon": eps} | axis | _shared.module_options(elementwise_affine, dtype=dtype)
+
+
+def group_norm(
+    num_groups: int,
+    num_channels: int | None = None,
+    eps: float = 1e-5,
+    affine: bool = True,
+    device: Any = None,
+    dtype: Any = None,
+    *,
+    bias: bool = True,
+) -> Options:
+    """The options for `GroupNorm`."""
+    _shared.count_axes("porting.torch.group_norm", "num_channels", num_channels)
+    return {"num_groups": num_groups, "epsilon": eps} | _affine(affine, bias, dtype)
+
+
+def instance_norm(
+    num_features: int | None = None,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    affine: bool | None = None,
+    track_running_stats: bool = False,
+    device: Any = None,
+    dtype: Any = None,
+    *,
+    bias: bool = True,
+) -> Options:
+    """The options for `InstanceNorm1d`, `InstanceNorm2d` or `InstanceNorm3d`.
+
+    By default PyTorch's layer has no scale or bias, like our function and unlike our module.
+    For a module without them, write `affine=False` out.
+
+    Raises:
+        ValueError: If `track_running_stats` is true. Without it, `momentum` has no effect.
+    """
+    where = "porting.torch.instance_norm"
+    _shared.count_axes(where, "num_features", num_features)
+    if track_running_stats:
+        raise ValueError(
+            f"{where}: track_running_stats=True is not supported, as our instance norm keeps no "
+            "running statistics. In evaluation such a layer is batch norm: use batch_norm."
+        )
+    return {"epsilon": eps} | _affine(affine is None or affine, bias, dtype)
+
+
+def local_response_norm(
+    size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Options:
+    """The options for `LocalResponseNorm`.
+
+    PyTorch divides `alpha` by `size`, and an even window has its extra channel before.
+    """
+    where = "porting.torch.local_response_norm"
+    return _shared.averaged_window(where, size, alpha, beta, k, extra_before=True)
+
+
+def variables(weights: Any, prefix: str = "") -> Variables:
+    """One layer of a state dict, as the variables of our linen module.
+
+    Args:
+        weights: A mapping from names to PyTorch, NumPy or JAX arrays, or an open safetensors file.
+        prefix: The layer's name, such as `"layer1.0.bn1"`. Empty for a layer saved alone.
+
+    Returns:
+        `{"params": {"scale", "bias"}, "batch_stats": {"mean", "var"}}`, less what the layer
+        lacks. The arrays are copies, in float32 or wider.
+
+    Raises:
+        KeyError: If the layer is not there, or has only one of its two running statistics.
+        ValueError: If its arrays differ in shape.
+
+    Example:
+        ```python
+        import numpy as np
+        from jaxnorm import porting
+
+        weights = {"norm.weight": np.ones(8, np.float16), "head.weight": np.ones((2, 8))}
+        assert porting.torch.variables(weights, "norm")["params"]["scale"].dtype == np.float32
+        ```
+    """
+    naming = _shared.keys_under(prefix, ".", "weight", "bias", "running_mean", "running_var")
+    return _shared.read_layer("porting.torch.variables", weights, [naming])
+
+
+def _affine(affine: bool, bias: bool, dtype: Any) -> Options:
+    return _shared.module_options(affine, affine and bias, _plain_dtype(dtype))
+
+
+def _plain_dtype(dtype: Any) -> Any:
+    """`torch.float16` as `"float16"`, and anything else as it is."""
+    return str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.") else dtype
+
+
+def _trailing_axes(where: str, shape: int | Sequence[int] | None) -> Options:
+    count = _shared.count_axes(where, "normalized_shape", shape)
+    return {"axis": tuple(range(-count, 0))} if count > 1 else {}
