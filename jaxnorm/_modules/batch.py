@@ -58,7 +58,7 @@ def batch_norm(
         "activation": layer.activation,
         "dtype": dtype,
     }
-    normalize = partial(jaxnorm.batch_norm, x, scale, bias, **options)
+    normalize: Normalize = partial(jaxnorm.batch_norm, x, scale, bias, **options)
     stats = RunningStats(mean, var, _counter(store, STEPS))
     tally = next((name for name in (POOLED, AVERAGED) if store.read(name) is not None), None)
     if tally is not None:

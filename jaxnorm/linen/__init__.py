@@ -1,6 +1,8 @@
 """Normalization layers for `flax.linen`. Those that Flax has are drop-ins for Flax's."""
 
 from jaxnorm.linen._batch import BatchNorm, BatchRenorm
+from jaxnorm.linen._labels import param_labels
+from jaxnorm.linen._recalibrate import recalibrate
 from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 
 __all__ = [
@@ -11,4 +13,6 @@ __all__ = [
     "LayerNorm",
     "LocalResponseNorm",
     "RMSNorm",
+    "param_labels",
+    "recalibrate",
 ]

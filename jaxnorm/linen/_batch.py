@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Activation
+from jaxnorm._core.checks import AxesLike
 from jaxnorm._modules import batch
 from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
 from jaxnorm.linen._store import LinenStore
@@ -39,6 +40,10 @@ class BatchNorm(nn.BatchNorm):
         ```
     """
 
+    axis: AxesLike = -1  # type: ignore[assignment]
+    momentum: float | None = 0.99  # type: ignore[assignment]
+    bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
+    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     unbiased: bool = field(default=False, kw_only=True)
     virtual_batch_size: int | None = field(default=None, kw_only=True)
     activation: Activation | None = field(default=None, kw_only=True)

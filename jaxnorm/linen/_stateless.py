@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import Activation
 from jaxnorm._core.checks import AxesLike
 from jaxnorm._modules import stateless
-from jaxnorm._modules.options import LAST_AXIS, resolve_axis
+from jaxnorm._modules.options import LAST_AXIS, Init, resolve_axis
 from jaxnorm.linen._store import LinenStore
 
 
@@ -40,6 +40,8 @@ class LayerNorm(nn.LayerNorm):
         ```
     """
 
+    bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
+    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     reduction_axes: AxesLike = LAST_AXIS
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
@@ -74,6 +76,7 @@ class RMSNorm(nn.RMSNorm):
         axis: Sets `feature_axes`, and `reduction_axes` too unless that is given.
     """
 
+    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     reduction_axes: AxesLike = LAST_AXIS
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
@@ -100,6 +103,8 @@ class GroupNorm(nn.GroupNorm):
         activation: `"relu"` or `"silu"`, applied to the result in the same pass.
     """
 
+    bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
+    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     axis: int = field(default=-1, kw_only=True)
     activation: Activation | None = field(default=None, kw_only=True)
 
@@ -118,6 +123,8 @@ class InstanceNorm(nn.InstanceNorm):
         axis: Another name for `feature_axes`.
     """
 
+    bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
+    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
 

@@ -1,6 +1,8 @@
 """Normalization layers for `flax.nnx`. Those that Flax has are drop-ins for Flax's."""
 
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
+from jaxnorm.nnx._labels import param_labels
+from jaxnorm.nnx._recalibrate import recalibrate
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from jaxnorm.nnx._store import FinetuneCount
 
@@ -13,5 +15,7 @@ __all__ = [
     "LayerNorm",
     "LocalResponseNorm",
     "RMSNorm",
+    "param_labels",
+    "recalibrate",
     "start_finetuning",
 ]

@@ -161,8 +161,7 @@ def start_finetuning(model: nnx.Module) -> None:
     """Starts a new fine-tuning average in every `BatchNorm` and `BatchRenorm` of `model`.
 
     Each gets a `FinetuneCount` of zero, so its next batch with `finetune=True` replaces its
-    statistics. Call this first if the calls run under a transform, where a model cannot be
-    relied on to gain a variable.
+    statistics. Eager calls add a missing counter themselves; calls under `jit` need this first.
     """
     for _, layer in nnx.iter_modules(model, graph=True):
         if isinstance(layer, BatchNorm):

@@ -151,6 +151,7 @@ class GroupNorm(nnx.GroupNorm):
         num_groups = count_groups(num_features, num_groups, group_size)
         group_size = num_features // num_groups
         construct(self, locals())
+        self.feature_axis = axis
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
         """Normalizes `x`, with statistics from the values where `mask` is true."""

@@ -12,7 +12,6 @@ from flax.nnx.nn import dtypes
 from jax import Array
 
 from jaxnorm._backends.spec import Shape
-from jaxnorm._modules.batch import FINETUNED
 from jaxnorm._modules.operands import Operands, output_dtype
 from jaxnorm._modules.options import as_tuples, initial_value
 
@@ -75,22 +74,23 @@ class NnxStore:
 
     def operands(self, x: Array, shape: Shape, residual: Array | None = None) -> Operands:
         layer = self.layer
+        # The running statistics have a say in the dtype, but are never converted themselves.
         names = [name for name in ("mean", "var", "scale", "bias") if hasattr(layer, name)]
-        values = tuple(map(self.read, names))
+        values = {name: self.read(name) for name in names}
         if layer.promote_dtype is dtypes.promote_dtype:
-            dtype = output_dtype(layer.dtype, x, residual, *values)
-            values = jax.tree.map(lambda value: jnp.asarray(value, dtype), values)
+            dtype = output_dtype(layer.dtype, x, residual, *values.values())
+            parameters = values["scale"], values.get("bias")
+            scale, bias = jax.tree.map(lambda value: jnp.asarray(value, dtype), parameters)
             # Widening changes no value, and would double the memory that a kernel reads.
             promoted = x if _widens(x, dtype) else x.astype(dtype)
         else:
-            promoted, *values = layer.promote_dtype((x, *values), dtype=layer.dtype)
-        # The running statistics have a say in the dtype, but their converted copies go unused.
-        converted = dict(zip(names, values, strict=True))
-        scale, bias = (_unflatten(converted.get(name), shape) for name in ("scale", "bias"))
-        if layer.promote_dtype is not dtypes.promote_dtype:
+            promoted, *rest = layer.promote_dtype((x, *values.values()), dtype=layer.dtype)
+            values = dict(zip(names, rest, strict=True))
+            scale, bias = values["scale"], values.get("bias")
             dtype = output_dtype(layer.dtype, promoted, residual, scale, bias)
-        # A residual stream keeps its precision, whatever the layer's dtype.
-        return Operands(promoted if residual is None else x, scale, bias, dtype)
+        if residual is None:  # a residual stream keeps its precision, whatever the layer's dtype
+            x = promoted
+        return Operands(x, _unflatten(scale, shape), _unflatten(bias, shape), dtype)
 
     def moments(self, shape: Shape) -> tuple[Array, Array]:
         return _unflatten(self.read("mean"), shape), _unflatten(self.read("var"), shape)
@@ -101,11 +101,16 @@ class NnxStore:
 
     def write(self, name: str, value: Array) -> None:
         variable = getattr(self.layer, name, None)
-        if variable is None:
-            kind = FinetuneCount if name == FINETUNED else nnx.BatchStat
-            setattr(self.layer, name, kind(value))
-        else:
-            variable[...] = value.reshape(variable.shape)
+        if variable is not None:
+            variable.set_value(value.reshape(variable.shape))
+        elif isinstance(value, jax.core.Tracer):
+            # Some transforms would drop a new variable, and each batch would count as the first.
+            raise ValueError(
+                f"{type(self.layer).__name__}: fine-tuning needs a counter, which cannot be added "
+                "under a transform. Call jaxnorm.nnx.start_finetuning(model) first."
+            )
+        else:  # every other variable comes from the constructor
+            setattr(self.layer, name, FinetuneCount(value))
 
     def writable(self, name: str) -> bool:
         return True

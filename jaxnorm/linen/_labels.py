@@ -1,0 +1,60 @@
+"""Optimizer labels for a linen model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from jaxnorm._modules.labels import NORM_LABELS, OTHER
+
+_NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm)
+
+# Part of jit's cache key. Without it, a layer inside a cached `nn.jit` would never be seen.
+_search = jax.make_user_context(None)
+
+
+def param_labels(
+    model: nn.Module, variables: Mapping[str, Any], /, *args: Any, **call_kwargs: Any
+) -> Any:
+    """Labels each parameter `"norm_scale"`, `"norm_bias"` or `"other"`, for `optax.partition`.
+
+    The type of its layer decides, not a parameter's path or rank. Flax's own norm layers count.
+    Linen knows its layers only during a call, so this traces `model.init`, computing nothing.
+
+    Args:
+        model: The model.
+        variables: Its variables, or just their `"params"`.
+        *args: The arguments that `model.init` takes after the key.
+        **call_kwargs: Its keyword arguments, and `rngs` if it needs more than one key.
+
+    Returns:
+        A tree of strings with the structure of the parameters.
+
+    Example:
+        ```python
+        import jax, jax.numpy as jnp
+        from flax import linen as nn
+        from jaxnorm.linen import RMSNorm, param_labels
+
+        model, x = nn.Sequential([nn.Dense(4), RMSNorm()]), jnp.ones((2, 3))
+        labels = param_labels(model, model.init(jax.random.key(0), x), x)
+        assert labels["layers_1"] == {"scale": "norm_scale"}
+        ```
+    """
+    norms = set()
+
+    def record(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, _NORMS) and context.module.scope is not None:
+            norms.add(context.module.path)
+        return method(*args, **kwargs)
+
+    rngs = call_kwargs.pop("rngs", jax.random.key(0))
+    with _search(object()), nn.intercept_methods(record):
+        jax.eval_shape(lambda: model.init(rngs, *args, **call_kwargs))
+
+    def label(keys: tuple[Any, ...], _: Any) -> str:
+        *path, name = (key.key for key in keys if isinstance(key, jax.tree_util.DictKey))
+        return NORM_LABELS.get(name, OTHER) if tuple(path) in norms else OTHER
+
+    return jax.tree.map_with_path(label, variables.get("params", variables))

@@ -1,0 +1,184 @@
+"""`recalibrate`, in linen and in NNX."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from flax.core import FrozenDict, freeze
+from module_support import OURS, Layer, as_variables, assert_same_types, both_apis, column
+from support import assert_close, draw
+
+from jaxnorm import linen
+
+KEY = jax.random.key(0)
+UNEQUAL = [column(0, 0, 0, 0), column(6, 6)]
+
+
+def recalibrate_layer(api, name, batches, options=(), **keywords):
+    """The statistics of one layer, which start out useless."""
+    layer = Layer(api, name, 1, mean_init=np.nan, var_init=1e30, **dict(options))
+    module = layer.build()
+    if api == "linen":
+        return linen.recalibrate(module, layer.init(UNEQUAL[0]), batches, **keywords)["batch_stats"]
+    OURS[api].recalibrate(module, batches, **keywords)
+    return as_variables(module)["batch_stats"]
+
+
+def assert_moments(stats, mean, var):
+    assert_close([stats["mean"][...], stats["var"][...]], [np.array(mean), np.array(var)], floor=1)
+
+
+@both_apis
+@pytest.mark.parametrize(
+    ("name", "options", "pooled", "mean", "var"),
+    [
+        ("BatchNorm", {}, True, 2, 8),
+        ("BatchNorm", {}, False, 3, 0),
+        ("BatchRenorm", {"unbiased": True, "virtual_batch_size": 4}, True, 2, 9.6),
+    ],
+)
+def test_unequal_batches(api, name, options, pooled, mean, var):
+    stats = recalibrate_layer(api, name, iter(UNEQUAL), options, pooled=pooled)
+    assert_moments(stats, [mean], [var])
+    assert stats.get("count", 0) == 0
+
+
+def test_a_large_mean_and_a_bad_batch():
+    values = np.asarray(draw(0, (50, 4, 1), mean=1000.0))
+    stats = recalibrate_layer("linen", "BatchNorm", [*values, column(1, 2, 3, np.inf)])
+    assert_close(stats["mean"][0], values.mean(dtype="float64"))
+    # Each batch's mean is rounded to float32, by up to 3e-5 of the spread.
+    assert_close(stats["var"][0], values.var(dtype="float64"), 1e-4)
+
+
+@both_apis
+def test_no_batches(api):
+    with pytest.raises(ValueError, match="batches is empty"):
+        recalibrate_layer(api, "BatchNorm", iter([]))
+
+
+def test_no_statistics():
+    with pytest.raises(ValueError, match="no running statistics"):
+        linen.recalibrate(nn.Dense(1), {"params": {}}, UNEQUAL)
+
+
+def test_progress(capsys):
+    recalibrate_layer("linen", "BatchNorm", UNEQUAL[:1] * 2, progress=True)
+    assert capsys.readouterr().err.endswith("batch 2/2\n")
+
+
+class LinenModel(nn.Module):
+    record: Callable
+
+    @nn.compact
+    def __call__(self, x, mask, *, train):
+        self.record(x.shape)
+        shared = linen.BatchNorm(not train, name="shared")
+        shared(x + 2, mask=mask)
+        shared(x + 50, mask=mask, update_stats=False)
+        linen.BatchNorm(not train, frozen=True, name="frozen")(x)
+
+        class Block(nn.Module):
+            @nn.compact
+            def __call__(self, x, _):
+                layer = linen.BatchRenorm(not train, rmax=3, dmax=5, name="norm")
+                return 3 * layer(x, mask=mask) + 1, None
+
+        lifted = {"variable_axes": {"params": 0, "batch_stats": 0}, "split_rngs": {"params": True}}
+        nn.scan(nn.remat(Block), length=2, **lifted)(name="scanned")(x, None)
+        nn.vmap(Block, **lifted)(name="mapped")(jnp.stack([x, -x]), None)
+        return shared(x, mask=mask)
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, traces):
+        library, rngs = OURS["nnx"], nnx.Rngs(0)
+        stack = nnx.vmap(
+            lambda: library.BatchRenorm(1, rmax=3, dmax=5, rngs=nnx.Rngs(0)), axis_size=2
+        )
+        self.shared = self.twin = library.BatchNorm(1, rngs=rngs)
+        self.frozen = library.BatchNorm(1, frozen=True, rngs=rngs)
+        self.scanned, self.mapped = stack(), stack()
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.record = lambda shape: traces.append(shape)
+
+    def __call__(self, x, mask, *, shift):
+        self.record(x.shape)
+        self.shared(x + shift, mask=mask)
+        self.dropout(self.frozen(x), deterministic=False)
+        block = nnx.remat(lambda layer, x: 3 * layer(x, mask=mask) + 1)
+        nnx.scan(block, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.scanned, x)
+        nnx.vmap(block)(self.mapped, jnp.stack([x, -x]))
+        return self.twin(x, mask=mask)
+
+
+MASKED = [(column(0, 4, 99), column(1, 1, 0)), (column(np.nan, 4, 8), column(0, 1, 1))]
+
+
+def assert_whole_model(shared, frozen, scanned, mapped):
+    """The valid values are 0, 4, 4 and 8."""
+    assert_moments(shared, [5], [9])
+    assert_moments(frozen, [0], [1])
+    assert_moments(scanned, [[4], [1]], [[8], [9]])
+    assert_moments(mapped, [[4], [-4]], [[8], [8]])
+
+
+def test_linen_model():
+    traces = []
+    model = LinenModel(lambda shape: traces.append(shape))
+    variables = freeze(jax.jit(lambda: model.init(KEY, *MASKED[0], train=False))())
+    traces.clear()
+    after = linen.recalibrate(model, variables, MASKED, train=False)
+    assert isinstance(after, FrozenDict)
+    assert_same_types(after, variables)
+    stats = after["batch_stats"]
+    assert_whole_model(
+        stats["shared"], stats["frozen"], stats["scanned"]["norm"], stats["mapped"]["norm"]
+    )
+    assert traces == [(3, 1)]
+
+
+def test_nnx_model():
+    traces = []
+    model = NnxModel(traces)
+    model.eval()
+    graphdef, draws = nnx.graphdef(model), model.dropout.rngs.count[...]
+    OURS["nnx"].recalibrate(model, MASKED, shift=2)
+    assert (nnx.graphdef(model), model.dropout.rngs.count[...]) == (graphdef, draws)
+    assert_whole_model(*map(vars, [model.shared, model.frozen, model.scanned, model.mapped]))
+    assert traces == [(3, 1)]
+
+
+def test_linen_keeps_metadata_and_dtypes():
+    def init(key, shape, dtype):
+        return nn.Partitioned(jnp.zeros(shape, "bfloat16"), ("model",))
+
+    model = linen.BatchNorm(True, mean_init=init, var_init=init)
+    variables = model.init(KEY, UNEQUAL[0])
+    after = linen.recalibrate(model, variables, [UNEQUAL[1]] * 300 + [UNEQUAL[1] * 0] * 300)
+    assert_same_types(after, variables)
+    assert_moments(nn.unbox(after["batch_stats"]), [3], [9])
+
+
+def test_linen_varies_the_keys():
+    model = nn.Sequential([nn.Dropout(0.5, deterministic=False), linen.BatchNorm(True)])
+    x = jnp.ones((1, 1))
+    after = linen.recalibrate(model, model.init(KEY, x), [x] * 32, rngs={"dropout": KEY})
+    assert after["batch_stats"]["layers_1"]["var"] > 0.5
+
+
+def test_flax_layers_are_left_alone_with_a_warning():
+    model = nn.Sequential([linen.BatchNorm(False), nn.BatchNorm(False)])
+    with pytest.warns(UserWarning, match="statistics of layers_1,") as caught:
+        after = linen.recalibrate(model, model.init(KEY, UNEQUAL[1]), UNEQUAL[1:])
+    assert caught[0].filename == __file__
+    assert_moments(after["batch_stats"]["layers_0"], [6], [0])
+    assert_moments(after["batch_stats"]["layers_1"], [0], [1])
+    layer = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="statistics of the model itself"):
+        OURS["nnx"].recalibrate(layer, UNEQUAL[1:])
+    assert_moments(vars(layer), [0], [1])
