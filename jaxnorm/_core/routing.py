@@ -86,6 +86,8 @@ def choose(
         return "xla", "the input is empty"
     if route.requested == "cpu" and platform != "cpu":
         raise route.refuse(f"the program is compiled for {platform}")
+    if route.requested == "gpu" and platform != "cuda" and not backend_module("gpu").interpreting():
+        raise route.refuse(f"it needs an NVIDIA GPU, and the program is compiled for {platform}")
     automatic = route.requested == "auto"
     name = _KERNELS_FOR_PLATFORM.get(platform) if automatic else route.requested
     if name is None:
