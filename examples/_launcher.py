@@ -34,6 +34,7 @@ def launch(command: list[str], processes: int) -> None:
     finally:
         for worker in workers:
             worker.kill()  # JAX takes SIGTERM for a notice of preemption, and carries on
+        for worker in workers:
             worker.wait()
     if failures := [_describe(index, code) for index, code in enumerate(codes) if code]:
         sys.exit(f"error: {' and '.join(failures)}, so all workers were stopped")
