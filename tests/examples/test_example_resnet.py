@@ -18,11 +18,12 @@ def test_matches_pytorch():
 def test_classifies_a_photo_without_pytorch(tmp_path, capsys, monkeypatch):
     from sklearn.datasets import load_sample_image
 
-    example.Image.fromarray(load_sample_image("flower.jpg")).save(tmp_path / "flower.png")
+    photo = example.Image.fromarray(load_sample_image("china.jpg"))
+    photo.convert("RGBA").save(tmp_path / "photo.png")
     monkeypatch.setattr(example, "find_spec", lambda name: None)
-    call_main(example, "--image", tmp_path / "flower.png")
+    call_main(example, "--image", tmp_path / "photo.png")
     output = capsys.readouterr().out
-    assert "daisy" in output
+    assert "palace" in output  # among the three most likely classes
     assert "comparison with it was skipped" in output
 
 
