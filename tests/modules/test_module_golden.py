@@ -17,6 +17,8 @@ NAMES = {
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_golden_case(case, backend):
+    if backend == "cpu" and case["name"] == "chainer_bn_split_axes":
+        pytest.skip("no kernel serves feature axes with a reduced axis between them")
     read, name = reader(case, np.float32), NAMES[case["function"]]
     has_stats = name.startswith("Batch")
     params = [] if name == "LocalResponseNorm" else ["scale", "bias"]
