@@ -3,6 +3,7 @@
 The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`.
 """
 
+from jaxnorm import porting
 from jaxnorm._core.routing import BackendChoice, explain, use_backend
 from jaxnorm._functional.batch import batch_norm, batch_renorm
 from jaxnorm._functional.fold import fold_batch_norm
@@ -28,6 +29,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "local_response_norm",
+    "porting",
     "renorm_schedule",
     "rms_norm",
     "use_backend",

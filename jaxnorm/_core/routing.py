@@ -152,7 +152,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, traced)}
 
     def call(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
         return function(*args, **kwargs)
 
     notes: list[_Note] = []

@@ -180,9 +180,8 @@ def _train(
     if limits:  # the correction gives even a layer without parameters a scale and a bias
         scale = jnp.ones(stats.var.shape) if scale is None else scale
         bias = jnp.zeros(stats.var.shape) if bias is None else bias
-    scale, bias, mean, var = jax.tree.map(
-        lambda array: spread(plan.spec, x, array)[None], (scale, bias, stats.mean, stats.var)
-    )
+    per_feature = jax.tree.map(partial(spread, plan.spec, x), (scale, bias, stats.mean, stats.var))
+    scale, bias, mean, var = jax.tree.map(lambda array: array[None], per_feature)
     plan, inputs = split_batch(plan, Inputs(clean_padding(x, mask), mask=mask), ghost_size)
     # Each ghost batch gets its own copy of the parameters, for renorm to correct.
     shape = plan.spec.params_shape(inputs.x.shape)

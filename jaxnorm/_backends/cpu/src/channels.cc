@@ -228,6 +228,10 @@ void run_backward(const Statistics<T>& stats, const Sweeps<T>& sweeps) {
                         sum_gh[unit.first_group + group] = gh;
                       }
                     });
+    // A lone value is its own mean. Its dx is zero, and not what a fused multiply-add leaves.
+    if (inverse_n == 1 && stats.options.center) {
+      for (const int i : {kGain, kSlope, kOffset}) std::fill_n(work.table[i], unit.channels, 0);
+    }
   };
   tiling.run(stats.fill_table(), sweeps.gather, combine, sweeps.emit);
   stats.sum_over_outer(by_slab[0], call.data<T>("dscale", parameters));

@@ -1,0 +1,123 @@
+"""Loading the kernels, living without them, and their behaviour under threads."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from plain import OURS, inputs
+from support import assert_close, with_grads
+
+import jaxnorm
+from jaxnorm._backends.cpu import library
+
+TESTS = Path(__file__).parents[1]
+
+
+def python(script, cwd=TESTS.parent, **env):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(TESTS), **env}
+    command = [sys.executable, "-W", "always:jaxnorm", "-c", script]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_kernels_loaded():
+    assert library.load().problem is None
+
+
+def test_a_broken_library_warns_once_and_leaves_jax_working(tmp_path):
+    shutil.copytree(Path(jaxnorm.__file__).parent, tmp_path / "jaxnorm")
+    (tmp_path / "jaxnorm/_backends/cpu/kernels_baseline.so").write_text("not a library")
+    script = """
+import jax.numpy as jnp, jaxnorm
+from jaxnorm.__main__ import main
+for n in (512, 1024):
+    assert jaxnorm.layer_norm(jnp.arange(512.0 * n).reshape(n, -1)).std().round(3) == 1
+main()
+"""
+    done = python(script, tmp_path)
+    assert done.stderr.count("RuntimeWarning: jaxnorm falls back to XLA") == 1
+    assert "backend cpu: unavailable: the CPU kernels failed to load" in done.stdout
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    script = """
+import hashlib, jax, jaxnorm
+from plain import inputs
+from support import with_grads
+x, scale, bias = inputs(shape=(3, 1500, 96))
+x = x.at[1].multiply(1e-19)  # squares are subnormal, and every thread must treat those alike
+layers = [
+    lambda x, *p: jaxnorm.layer_norm(x, *p, epsilon=1e-37),
+    lambda x, *p: jaxnorm.group_norm(x, *p, num_groups=8),
+    lambda x, *p: jaxnorm.batch_norm(x, *p, jaxnorm.init_stats(96), training=True)[0],
+    lambda x, *p: jaxnorm.instance_norm(x.reshape(3, 96, -1), *p, axis=1).reshape(x.shape),
+    lambda x, *p: jaxnorm.layer_norm(x.reshape(3, 96, -1), *p, axis=1).reshape(x.shape),
+    lambda x, *p: jaxnorm.local_response_norm(x),
+]
+with jaxnorm.use_backend("cpu"):
+    results = jax.tree.leaves([with_grads(layer, x[::-1], x, scale, bias) for layer in layers])
+print(hashlib.sha256(b"".join(a.tobytes() for a in results)).hexdigest())
+"""
+    assert len({python(script, PJRT_NPROC=n).stdout for n in ("1", "3", "8")}) == 1
+
+
+def test_calls_from_several_python_threads():
+    x, scale, bias = inputs(shape=(16, 2048, 8))
+
+    def everything(x):
+        with jaxnorm.use_backend("cpu"):
+            return [with_grads(OURS[name], x, x, scale, bias) for name in ("layer", "batch", "lrn")]
+
+    step = jax.jit(everything)
+    alone = [step(x + i) for i in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda i: jax.block_until_ready(step(x + i % 4)), range(24)))
+    assert_close(together, alone * 6, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (dict(sizes=np.array([1, 3, 5])), "x has the wrong size"),
+        (dict(sizes=np.array([1, 4, 3])), "scale has the wrong size"),
+        (dict(sizes=np.array([-1, -3, 4])), "a size is invalid"),
+        (dict(sizes=np.array([3, 4])), "not a kernel of this rank"),
+        (dict(names="x scale bias y mean"), "var is missing"),
+        (dict(names="y scale bias x mean var"), "y is not a result"),
+    ],
+)
+def test_the_handler_checks_its_buffers(change, complaint):
+    library.load()
+    x, row, stat = jnp.ones((3, 4)), jnp.ones(4), jnp.ones(3)
+    good = dict(kernel="rows", names="x scale bias y mean var", sizes=np.array([1, 3, 4]))
+    call = jax.ffi.ffi_call(library.TARGET, [x, stat, stat])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=complaint):
+        jax.block_until_ready(call(x, row, row, options=np.array([1e-5, 1, 0]), **good | change))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["layer", "columns", "batch", "planes", "lrn"])
+def test_more_than_two_to_the_31_values(name, kernels):
+    """Copies of one block give that block's result. Needs about 14 GB."""
+    block = inputs(shape=(1, 1024, 1024), dtype="bfloat16")[0]
+    stats = jaxnorm.init_stats(1024)
+    layer = {
+        "layer": jaxnorm.layer_norm,
+        "columns": lambda x: jaxnorm.layer_norm(x, axis=1),
+        "batch": lambda x: jaxnorm.batch_norm(x, None, None, stats, training=True)[0],
+        "planes": lambda x: jaxnorm.batch_norm(x, None, None, stats, training=True, axis=1)[0],
+        "lrn": jaxnorm.local_response_norm,
+    }[name]
+    x = jnp.broadcast_to(block, (2050, 1024, 1024))
+    for function in (layer, lambda x: jax.vjp(layer, x)[1](x)[0]):
+        function = jax.jit(function)
+        last = np.asarray(function(x))[-1:].copy()
+        assert_close(last, function(block), floor=1e-3)

@@ -1,0 +1,265 @@
+"""Results on several devices equal those on one, and the batch is never gathered."""
+
+import functools
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+from plain import LIMITS, OURS, PLAIN, STATS, inputs, value_and_grads
+from support import assert_close, draw, quick_jit
+
+import jaxnorm
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def make_mesh(kind=AxisType.Auto, devices=4):
+    return jax.make_mesh((devices,), ("i",), (kind,), devices=jax.devices()[:devices])
+
+
+def place(mesh, arrays, specs):
+    return jax.device_put(arrays, jax.tree.map(partial(jax.NamedSharding, mesh), specs))
+
+
+def compile_and_run(function, *args):
+    """The result, and how often each collective and the kernels occur in the program."""
+    compiled = quick_jit(function).lower(*args).compile()
+    pattern = (
+        r' (all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(|target="(jaxnorm)"'
+    )
+    found = ["".join(match) for match in re.findall(pattern, compiled.as_text())]
+    return compiled(*args), {name: found.count(name) for name in found}
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.device_get(quick_jit(value_and_grads(PLAIN[name]))(*inputs()))
+
+
+@pytest.mark.parametrize("name", OURS)
+@both_meshes
+@pytest.mark.parametrize("split", ["batch", "features"])
+def test_sharded_under_jit(name, kind, split, kernels):
+    mesh, want = make_mesh(kind), on_one_device(name)
+    specs = (P("i"), P(), P()) if split == "batch" else (P(None, None, "i"), P("i"), P("i"))
+    args = place(mesh, inputs(), specs)
+    with jax.set_mesh(mesh):
+        actual, found = compile_and_run(value_and_grads(OURS[name]), *args)
+    assert_close(actual, want)
+    assert found.keys() <= {"all-reduce", "collective-permute"}
+    assert split == "features" or "collective-permute" not in found
+    assert actual[1][0].sharding.is_equivalent_to(args[0].sharding, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x_spec", "state_spec"),
+    [
+        (AxisType.Auto, P("i"), P()),
+        (AxisType.Auto, P("i"), P("i")),
+        (AxisType.Auto, P(None, None, "i"), P("i")),
+        (AxisType.Explicit, P("i"), P()),
+        (AxisType.Explicit, P("i"), P("i")),
+        (AxisType.Explicit, P(None, None, "i"), P()),
+    ],
+    ids=str,
+)
+def test_state_keeps_its_sharding(kind, x_spec, state_spec):
+    step = partial(jaxnorm.batch_renorm, training=True, **LIMITS)
+    mesh, want = make_mesh(kind), step(*inputs(), STATS)
+    specs = (x_spec, P(), P(), jaxnorm.RunningStats(state_spec, state_spec, P()))
+    args = place(mesh, (*inputs(), STATS), specs)
+    for function in (step, quick_jit(step)):
+        with jax.set_mesh(mesh):
+            y, stats = function(*args)
+        assert_close((y, stats), want)
+        for new, old in zip(stats, args[3], strict=True):
+            assert new.sharding.is_equivalent_to(old.sharding, old.ndim)
+
+
+@both_meshes
+def test_vmap_over_a_sharded_axis(kind):
+    mesh, (x, scale, bias) = make_mesh(kind), inputs()
+    args = place(mesh, (x, scale, bias), (P("i"), P(), P()))
+    want = on_one_device("layer")
+    with jax.set_mesh(mesh):
+        step = value_and_grads(jax.vmap(jaxnorm.layer_norm, (0, None, None)))
+        actual, found = compile_and_run(step, *args)
+    assert_close(actual, want)
+    assert found.keys() == {"all-reduce"}
+
+
+def test_a_partly_manual_mesh_falls_back():
+    mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Auto,) * 2)
+    args = place(mesh, inputs(), (P(("i", "j")), P(), P()))
+    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), axis_names={"i"})
+    layer = jax.shard_map(partial(OURS["batch"], axis_name="i"), mesh=mesh, **specs)
+    with jaxnorm.use_backend("cpu"):
+        actual, found = compile_and_run(value_and_grads(layer), *args)
+    assert_close(actual, on_one_device("batch"))
+    assert found.keys() == {"all-reduce"}
+
+
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_keeps_kernels_and_parameter_gradients(name, check_vma, kernels):
+    sync = dict(axis_name="i") if name in ("batch", "renorm") else {}
+    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), check_vma=check_vma)
+    layer = jax.shard_map(partial(OURS[name], **sync), mesh=make_mesh(), **specs)
+    actual, found = compile_and_run(value_and_grads(layer), *inputs())
+    assert_close(actual, on_one_device(name))
+    assert found.keys() == {"all-reduce", "jaxnorm"}
+
+
+@pytest.mark.parametrize("name", ["layer", "rms", "add_layer", "group", "instance"])
+def test_statistics_over_a_split_reduced_axis(name, backend):
+    x, params = (
+        (P(None, "i"), P()) if name in ("group", "instance") else (P(None, None, "i"), P("i"))
+    )
+    specs = dict(mesh=make_mesh(), in_specs=(x, params, params), out_specs=x)
+    layer, args = (
+        jax.shard_map(partial(OURS[name], axis_name="i"), **specs),
+        inputs(shape=(2, 8, 8)),
+    )
+    assert_close(*(quick_jit(value_and_grads(f))(*args) for f in (layer, PLAIN[name])))
+
+
+@pytest.mark.parametrize("name", ["batch", "renorm"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
+def test_one_collective_each_way(name, backend):
+    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"))
+    layer = jax.shard_map(partial(OURS[name], axis_name="i"), mesh=make_mesh(), **specs)
+
+    def both_ways(x, scale, bias):
+        y, pull = jax.vjp(layer, x, scale, bias)
+        return y, pull(jnp.cos(y))
+
+    for function, count in [(layer, 1), (both_ways, 2)]:
+        found = compile_and_run(function, *inputs())[1]
+        found.pop("jaxnorm", None)
+        assert found == {"all-reduce": count}
+
+
+def test_second_derivatives_under_shard_map(kernels):
+    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"))
+    layer = jax.shard_map(partial(OURS["renorm"], axis_name="i"), mesh=make_mesh(), **specs)
+
+    def penalty_grads(f):
+        return quick_jit(value_and_grads(lambda *args: value_and_grads(f)(*args)[1][0]))(*inputs())
+
+    assert_close(penalty_grads(layer), penalty_grads(PLAIN["renorm"]), 1e-4)
+
+
+def across(how, function, *stacked):
+    """Maps `function` over the leading axis of its arguments, which is named "i"."""
+    if how != "shard_map":
+        return (
+            quick_jit(jax.vmap(function, axis_name="i"))(*stacked)
+            if how == "vmap"
+            else jax.pmap(function, "i")(*stacked)
+        )
+
+    def shard(*args):
+        return jax.tree.map(lambda a: a[None], function(*(a[0] for a in args)))
+
+    mesh = make_mesh(devices=len(stacked[0]))
+    return quick_jit(jax.shard_map(shard, mesh=mesh, in_specs=P("i"), out_specs=P("i")))(*stacked)
+
+
+every_map = pytest.mark.parametrize("how", ["shard_map", "pmap", "vmap"])
+
+
+@every_map
+@pytest.mark.parametrize("groups", [None, [[0, 2], [3, 1]], [[1], [0, 2, 3]]], ids=str)
+@pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
+def test_index_groups(how, groups, backend):
+    xs, scale, bias = inputs(shape=(4, 2, 3, 8))
+
+    def step(x, **sync):
+        layer = partial(jaxnorm.batch_renorm, training=True, unbiased=True, **LIMITS, **sync)
+        y, pull, stats = jax.vjp(lambda x: layer(x, scale, bias, STATS), x, has_aux=True)
+        return y, *pull(jnp.cos(y)), stats
+
+    actual = across(how, partial(step, axis_name="i", axis_index_groups=groups), xs)
+    for group in groups or [[0, 1, 2, 3]]:
+        y, dx, stats = jax.device_get(quick_jit(step)(np.asarray(xs)[group]))
+        for i, shard in enumerate(group):
+            assert_close(
+                jax.tree.map(lambda a, n=shard: np.asarray(a)[n], actual), (y[i], dx[i], stats)
+            )
+
+
+def one_channel(x, mask=None, **options):
+    stats = jaxnorm.init_stats(1)
+    mask = None if mask is None else mask[:, None]
+    y, stats = jaxnorm.batch_norm(x[:, None], None, None, stats, mask=mask, momentum=0, **options)
+    return y[:, 0], stats.mean[0], stats.var[0]
+
+
+@every_map
+@pytest.mark.parametrize(
+    ("second", "mean", "var"), [([10, np.nan, np.nan], 4, 12.5), ([np.nan] * 3, 2, 2 / 3)]
+)
+def test_uneven_and_empty_shards(how, second, mean, var):
+    x = np.array([[1, 2, 3], second], "float32")
+    y, *stats = across(how, partial(one_channel, training=True, axis_name="i"), x, ~np.isnan(x))
+    assert_close(stats, [np.full(2, mean), np.full(2, var)])
+    assert_close(np.asarray(y)[0], (x[0] - mean) / np.sqrt(var + 1e-5))
+
+
+def test_shards_stay_accurate_at_a_large_mean(backend):
+    x = draw(0, (4, 1000), mean=1e4) + np.arange(4, dtype="float32")[:, None]
+    y, *_ = across("shard_map", partial(one_channel, training=True, axis_name="i"), x)
+    exact = np.asarray(x, "float64")
+    assert_close(y, (exact - exact.mean()) / exact.std(), 1e-3)
+
+
+def test_state_with_features_split_by_shard_map():
+    step = partial(jaxnorm.batch_norm, training=True)
+    x, state = P(None, None, "i"), jaxnorm.RunningStats(P("i"), P("i"), P())
+    specs = dict(in_specs=(x, P("i"), P("i"), state), out_specs=(x, state))
+    mapped = quick_jit(jax.shard_map(step, mesh=make_mesh(), **specs))
+    assert_close(mapped(*inputs(), STATS), step(*inputs(), STATS))
+
+
+def test_ghost_batches(backend):
+    x = jnp.array([1.0, 3, 10, 14])
+    result = one_channel(x, training=True, virtual_batch_size=2)
+    assert_close(result, (np.array([-1, 1, -1, 1]), 7, 2.5))
+    assert_close(one_channel(x[:3], training=False, virtual_batch_size=2)[0], x[:3])
+    with pytest.raises(ValueError, match="virtual_batch_size=2 does not divide the batch size 3"):
+        one_channel(x[:3], training=True, virtual_batch_size=2)
+
+
+@pytest.mark.parametrize("size", [3, 4, 12])  # within a shard, across its edge, and of two shards
+@pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit, "shard_map"], ids=str)
+def test_ghost_batches_on_any_mesh(size, how, kernels):
+    args = inputs(shape=(24, 3, 8))
+
+    def apart(x, scale, bias):
+        ghosts = x.reshape(-1, size, 3, 8)
+        y = jax.vmap(PLAIN["renorm"], (0, None, None))(ghosts, scale, bias).reshape(x.shape)
+        batch = ghosts.mean((1, 2)).mean(0), ghosts.var((1, 2)).mean(0)
+        return y, [(old + new) / 2 for old, new in zip(STATS, batch, strict=False)] + [1]
+
+    def with_state(layer):
+        return lambda *args: (value_and_grads(lambda *a: layer(*a)[0])(*args), layer(*args)[1])
+
+    want = quick_jit(with_state(apart))(*args)
+    options = dict(stats=STATS, training=True, momentum=0.5, virtual_batch_size=size, **LIMITS)
+    layer = partial(jaxnorm.batch_renorm, **options)
+    mesh, specs = make_mesh(AxisType.Auto if how == "shard_map" else how), (P("i"), P(), P())
+    if how == "shard_map":
+        synced = partial(layer, axis_name="i")
+        layer = jax.shard_map(synced, mesh=mesh, in_specs=specs, out_specs=(P("i"), P()))
+    args = place(mesh, args, specs)
+    with jax.set_mesh(mesh):
+        actual, found = compile_and_run(with_state(layer), *args)
+    assert_close(actual, want)
+    if size != 4 or how == "shard_map":  # XLA cannot split 6 ghost batches over 4 devices
+        assert "all-gather" not in found
