@@ -34,7 +34,8 @@ def contender(
         "batch": lambda x: F.batch_norm(x, mean, var, scale, bias, training=True),
         "group": lambda x: F.group_norm(x, GROUPS, scale, bias),
         "instance": lambda x: F.instance_norm(x, weight=scale, bias=bias),
-        "lrn": lambda x: F.local_response_norm(x, 5, 5e-4, 0.75, 2.0),
+        # On the CPU it takes half precision only with three axes.
+        "lrn": lambda x: F.local_response_norm(x.flatten(2), 5, 5e-4, 0.75, 2.0).view(x.shape),
     }[case.layer]
     if compiled:
         torch.compiler.reset()
