@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxnorm._backends.gpu.registers import Part, Ref, parts_of, row_means, rows_of
+from jaxnorm._backends.gpu.registers import Part, Ref, parts_of, row_means, rows_of, write
 from jaxnorm._backends.gpu.tiles import Tiles
 from jaxnorm._backends.spec import Spec
 
@@ -49,8 +49,9 @@ def _forward_block(spec: Spec, tiles: Tiles, block: Array, refs: Refs) -> None:
         xs = less(rough, xs)
         offset = row_means(tiles, xs)
         xs = less(offset, xs)
-        refs["mean"][rows] = rough + offset
-    refs["var"][rows] = var = row_means(tiles, [x * x for x in xs])
+        write(refs["mean"], rows, rough + offset)
+    var = row_means(tiles, [x * x for x in xs])
+    write(refs["var"], rows, var)
     rstd = lax.rsqrt(var + spec.epsilon)
     for part, x in zip(parts, xs, strict=True):
         y = _scaled(part, refs, x * part.spread(rstd))
@@ -105,7 +106,7 @@ def _backward_block(
         _backward_tile(spec, tiles, block + step * blocks, refs, list(sums))
 
     for part, name, ref in cells:
-        refs[name][block, part.columns] = part.column_sums(part.read(ref))
+        part.store(refs[name].at[block], part.column_sums(part.read(ref)))
 
 
 def _launch(

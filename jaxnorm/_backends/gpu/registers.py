@@ -16,6 +16,14 @@ from jaxnorm._backends.gpu.tiles import Tiles
 Ref = Any
 
 
+def write(ref: Ref, index: Any, values: Array) -> None:
+    """`ref[index] = values` in global memory, even where that fills only part of a sector."""
+    if values.ndim and hasattr(plgpu, "store"):  # where this exists, assignment refuses those
+        plgpu.store(ref.at[index], values, optimized=False)
+    else:
+        ref[index] = values
+
+
 def _layout(tiles: Tiles, length: int) -> Any:
     """Gives each row to `team` consecutive threads."""
     if tiles.height == 1:
@@ -66,7 +74,7 @@ class Part:
         return self.read(rows.at[..., self.columns])
 
     def store(self, rows: Ref, values: Array) -> None:
-        rows[..., self.columns] = values.astype(rows.dtype)
+        write(rows, (..., self.columns), values.astype(rows.dtype))
 
     def load_parameter(self, ref: Ref) -> Array:
         """A value for each column, repeated in every row."""

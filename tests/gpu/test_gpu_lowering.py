@@ -1,0 +1,144 @@
+"""What is lowered for CUDA and TPU, which needs neither, and what the GPU backend refuses."""
+
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxnorm
+from jaxnorm._backends.gpu.tiles import MAX_WIDTH, Tiles
+
+SUPPORTED = jax.__version_info__ >= (0, 11, 2)
+with_kernels = pytest.mark.skipif(not SUPPORTED, reason="needs jax 0.11.2")
+
+
+def training(layer, x, p, **options):
+    return layer(x, p, p, jaxnorm.init_stats(p.shape), training=True, **options)[0]
+
+
+LAYERS = {
+    "layer": lambda x, p: jaxnorm.layer_norm(x, p, p),
+    "rms": jaxnorm.rms_norm,
+    "add_layer": lambda x, p: sum(jaxnorm.add_layer_norm(x, x * x, p, p)),
+    "add_rms": lambda x, p: sum(jaxnorm.add_rms_norm(x, x * x, p)),
+    "masked": lambda x, p: jaxnorm.layer_norm(x, p, mask=x > 0),
+    "batch": partial(training, jaxnorm.batch_norm, activation="relu"),
+    "renorm": partial(training, jaxnorm.batch_renorm, rmax=3, dmax=5),
+    "group": partial(jaxnorm.group_norm, num_groups=4, activation="silu"),
+    "instance": jaxnorm.instance_norm,
+    "lrn": lambda x, p: jaxnorm.local_response_norm(x * p),
+}
+
+
+def lower(layer, platform, shape=(4, 5, 64), dtype="bfloat16"):
+    """The text of the layer's program, with its gradient."""
+    step = jax.value_and_grad(lambda x, p: layer(x, p).astype("float32").sum(), (0, 1))
+    x, p = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[-1:], "float32")
+    return jax.jit(step).trace(x, p).lower(lowering_platforms=(platform,)).as_text()
+
+
+def count_kernels(text):
+    return text.count("custom_call @mosaic_gpu")
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_lowers_to_plain_xla(name, platform):
+    text = lower(LAYERS[name], platform)
+    assert "stablehlo.rsqrt" in text
+    assert "custom_call" not in text
+
+
+@with_kernels
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("layer", (3, 2), "float16"),
+        ("rms", (100, 33), "float32"),
+        ("add_rms", (4, 5, 768), "bfloat16"),
+        ("layer", (1001, 1100), "bfloat16"),
+        ("add_layer", (1001, 4100), "float16"),
+    ],
+)
+def test_the_kernels_lower_for_cuda(name, shape, dtype):
+    with jaxnorm.use_backend("gpu"):
+        assert count_kernels(lower(LAYERS[name], "cuda", shape, dtype)) == 2
+
+
+@with_kernels
+def test_shard_map_keeps_the_kernels():
+    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
+    specs = dict(in_specs=(jax.P("i"), jax.P()), out_specs=jax.P("i"))
+    with jaxnorm.use_backend("gpu"):
+        assert (
+            count_kernels(lower(jax.shard_map(jaxnorm.rms_norm, mesh=mesh, **specs), "cuda")) == 2
+        )
+
+
+@with_kernels
+def test_vmap_over_single_rows_falls_back():
+    with jaxnorm.use_backend("gpu"):
+        assert count_kernels(lower(jax.vmap(jaxnorm.rms_norm, (0, None)), "cuda", (4, 64))) == 0
+
+
+def test_tiles_cover_every_width_with_aligned_loads():
+    for width in range(2, MAX_WIDTH + 1):
+        tiles = Tiles(1, 1, width)
+        (start, whole), (last, length) = tiles.spans[0], tiles.spans[-1]
+        assert start == 0 and 0 <= last <= whole and last + length == width
+        assert last % tiles.vector == whole % (tiles.team * tiles.vector) == 0
+
+
+@with_kernels
+@pytest.mark.parametrize(
+    ("layer", "shape", "reason"),
+    [
+        (LAYERS["masked"], (4, 64), "no mask"),
+        (LAYERS["layer"], (4, 1), "rows of 2 to 8192 values, not 1"),
+        (LAYERS["layer"], (4, 8193), "rows of 2 to 8192 values, not 8193"),
+        (LAYERS["layer"], (2**31, 2), "32 bits"),
+        (partial(jaxnorm.rms_norm, dtype="float8_e5m2"), (4, 64), "not float8_e5m2"),
+        (partial(jaxnorm.layer_norm, reduction_axes=0), (4, 64), "over the last axes"),
+        (jax.vmap(partial(jaxnorm.rms_norm, axis_name="i"), (0, None), 0, "i"), (4, 64), "shards"),
+        *((LAYERS[n], (4, 5, 64), "only layer") for n in ("batch", "group", "instance", "lrn")),
+    ],
+)
+def test_refusals(layer, shape, reason):
+    refusal = pytest.raises(ValueError, match=f"'gpu' backend cannot serve.*{reason}")
+    with jaxnorm.use_backend("gpu"), refusal:
+        lower(layer, "cuda", shape)
+
+
+@with_kernels
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_other_platforms_are_refused(platform):
+    with jaxnorm.use_backend("gpu"), pytest.raises(ValueError, match=f"NVIDIA GPU.*{platform}"):
+        lower(jaxnorm.rms_norm, platform)
+
+
+@with_kernels
+def test_an_older_card_is_refused(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability="8.6")])
+    with jaxnorm.use_backend("gpu"), pytest.raises(ValueError, match=r"this card has 8\.6"):
+        jax.eval_shape(jaxnorm.layer_norm, jax.ShapeDtypeStruct((86, 64), "float32"))
+
+
+@pytest.mark.skipif(SUPPORTED, reason="needs a jax older than 0.11.2")
+def test_an_older_jax_is_refused():
+    with jaxnorm.use_backend("gpu"), pytest.raises(ValueError, match=r"jax 0\.11\.2 or later"):
+        jaxnorm.layer_norm(jnp.ones((4, 64)))
+
+
+def test_auto_does_not_import_pallas():
+    script = """
+import sys, jax, jaxnorm
+x = jax.ShapeDtypeStruct((512, 768), "float32")
+jax.jit(jaxnorm.layer_norm).trace(x).lower(lowering_platforms=("cuda",))
+assert "jaxnorm._backends.gpu" in sys.modules
+assert "jax.experimental.pallas" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
