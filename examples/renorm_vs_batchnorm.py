@@ -26,7 +26,6 @@ import jaxnorm
 CLASSES, WIDTH, DEPTH = 10, 128, 3
 EVALUATIONS = 20
 LAYERS = ("batch norm", "batch renorm")
-OPTIMIZER = optax.adam(1e-3)
 
 
 class Batching(NamedTuple):
@@ -91,8 +90,13 @@ def draw_batches(seed: int, batching: Batching, labels: np.ndarray, steps: int) 
     return labels.argsort(kind="stable")[starts[chosen] + rng.integers(counts[chosen])]
 
 
-@partial(jax.jit, static_argnames="inputs")
-def initialize(seed: int, inputs: int) -> State:
+def adam(steps: int) -> optax.GradientTransformation:
+    """The rate decays to 0, so that the running statistics can catch up with the weights."""
+    return optax.adam(optax.cosine_decay_schedule(1e-3, steps))
+
+
+@partial(jax.jit, static_argnames=("inputs", "steps"))
+def initialize(seed: int, inputs: int, steps: int) -> State:
     sizes = list(itertools.pairwise([inputs, *[WIDTH] * DEPTH, CLASSES]))
     keys = jax.random.split(jax.random.key(seed), len(sizes))
     params = {
@@ -100,7 +104,7 @@ def initialize(seed: int, inputs: int) -> State:
         "norms": [(jnp.ones(WIDTH), jnp.zeros(WIDTH))] * DEPTH,
         "offset": jnp.zeros(CLASSES),
     }
-    return State(params, [jaxnorm.init_stats(WIDTH)] * DEPTH, OPTIMIZER.init(params))
+    return State(params, [jaxnorm.init_stats(WIDTH)] * DEPTH, adam(steps).init(params))
 
 
 def mlp(norm: Any, params: Any, stats: Any, x: Array) -> tuple[Array, Any]:
@@ -113,9 +117,9 @@ def mlp(norm: Any, params: Any, stats: Any, x: Array) -> tuple[Array, Any]:
     return x @ last + params["offset"], new_stats
 
 
-@partial(jax.jit, static_argnames="layer")
-def train(layer: str, state: State, data: Split, batches: Array) -> State:
-    """Takes one step for each row of `batches`."""
+@partial(jax.jit, static_argnames=("layer", "steps"))
+def train(layer: str, steps: int, state: State, data: Split, batches: Array) -> State:
+    """Takes one step for each row of `batches`, out of `steps` in all."""
 
     def loss(params: Any, stats: Any, batch: Array) -> tuple[Array, Any]:
         norm = partial(jaxnorm.batch_norm, training=True)
@@ -130,7 +134,7 @@ def train(layer: str, state: State, data: Split, batches: Array) -> State:
 
     def step(state: State, batch: Array) -> tuple[State, None]:
         grads, stats = jax.grad(loss, has_aux=True)(state.params, state.stats, batch)
-        updates, optimizer = OPTIMIZER.update(grads, state.optimizer)
+        updates, optimizer = adam(steps).update(grads, state.optimizer)
         return State(optax.apply_updates(state.params, updates), stats, optimizer), None
 
     return jax.lax.scan(step, state, batches)[0]
@@ -148,10 +152,10 @@ def compare(training: Split, test: Split, steps: int, seeds: int) -> np.ndarray:
     """Test accuracies, by batching, layer, seed and evaluation."""
     curves = np.zeros((len(BATCHINGS), len(LAYERS), seeds, EVALUATIONS))
     for b, n, seed in tqdm(list(np.ndindex(curves.shape[:3])), unit="run"):
-        state = initialize(seed, training.images.shape[1])
+        state = initialize(seed, training.images.shape[1], steps)
         batches = draw_batches(seed, BATCHINGS[b], np.asarray(training.labels), steps)
         for i, part in enumerate(np.split(batches, EVALUATIONS)):
-            state = train(LAYERS[n], state, training, part)
+            state = train(LAYERS[n], steps, state, training, part)
             curves[b, n, seed, i] = accuracy(state, test)
     return curves
 
