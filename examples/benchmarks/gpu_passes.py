@@ -147,7 +147,7 @@ def count_passes(case: Case, layer: Layer, dtype: str, card: jax.Device) -> floa
         # x and a residual have one gradient between them. Returning it twice would cost a copy.
         return outputs, backward(cotangents)[case.inputs - 1 :]
 
-    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
+    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(card))
     arrays = [placed(case.shape, dtype)] * case.inputs
     parameters = [placed(case.shape[-1:], jnp.float32)] * 2
     program = jax.jit(training_step).lower(arrays + parameters, arrays).compile()

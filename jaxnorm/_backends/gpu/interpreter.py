@@ -31,7 +31,7 @@ def without_effects(function: Callable[[Any], Any], operands: Any) -> Any:
         lambda: _primitive.bind(*jax.tree.leaves(operands), jaxpr=jaxpr),
         lambda: [jnp.zeros(result.shape, result.dtype) for result in jaxpr.out_avals],
     )
-    return jax.tree.structure(results).unflatten(flat)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) -> Any:

@@ -102,7 +102,7 @@ def _backward_block(
         ref[...] = part.zeros()
 
     @pl.loop(jnp.int32(0), lax.div(tiles.count - block + blocks - 1, jnp.int32(blocks)))
-    def _(step: Array) -> None:
+    def walk(step: Array) -> None:
         _backward_tile(spec, tiles, block + step * blocks, refs, list(sums))
 
     for part, name, ref in cells:

@@ -16,6 +16,11 @@ from jaxnorm._backends.gpu.tiles import Tiles
 Ref = Any
 
 
+def _read(ref: Ref, layout: Any) -> Array:
+    load: Any = plgpu.load  # its signature differs in the oldest JAX, which mypy may be reading
+    return load(ref, layout=layout, optimized=False)
+
+
 def write(ref: Ref, index: Any, values: Array) -> None:
     """`ref[index] = values` in global memory, even where that fills only part of a sector."""
     if values.ndim and hasattr(plgpu, "store"):  # where this exists, assignment refuses those
@@ -34,7 +39,7 @@ def _layout(tiles: Tiles, length: int) -> Any:
         (32 // lanes, lanes * tiles.vector),  # a warp
         (1, tiles.vector),  # a thread
     )
-    general = plgpu.Layout.TILED(
+    general: Any = plgpu.Layout.TILED(
         plgpu.Tiling(shapes), (-6, -5), (-4, -3), -1, _check_canonical=False
     )
     plain = general.to_mgpu().canonicalize()  # Mosaic wants axes of size 1 left out
@@ -68,7 +73,7 @@ class Part:
 
     def read(self, ref: Ref) -> Array:
         """All of a `ref` that has this part's shape."""
-        return plgpu.load(ref, layout=self.layout, optimized=False)
+        return _read(ref, self.layout)
 
     def load(self, rows: Ref) -> Array:
         return self.read(rows.at[..., self.columns])
@@ -80,13 +85,13 @@ class Part:
         """A value for each column, repeated in every row."""
         if self.flat:
             return self.load(ref)
-        values = plgpu.load(ref.at[self.columns], layout=self.layout.reduce(0), optimized=False)
+        values = _read(ref.at[self.columns], self.layout.reduce(0))
         return self._placed(lax.broadcast_in_dim(values, self.shape, (1,)))
 
     def load_statistic(self, ref: Ref, rows: Any) -> Array:
         if self.flat:
             return ref[rows]
-        return plgpu.load(ref.at[rows], layout=self.layout.reduce(1), optimized=False)
+        return _read(ref.at[rows], self.layout.reduce(1))
 
     def spread(self, statistic: Array) -> Array:
         """A value for each row, repeated in every column."""

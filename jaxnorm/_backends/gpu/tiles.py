@@ -9,8 +9,8 @@ from jaxnorm._backends.spec import Shape, Spec
 THREADS = 128  # in a block: one warpgroup
 MAX_WIDTH = 64 * THREADS  # wider rows do not fit in a block's registers
 _VALUES_PER_THREAD = 32  # at most, unless a row already has the whole block
-_MAX_VECTOR = 4  # Mosaic sums no longer vectors of float32 across warps
-_MIN_TEAM = 8  # fewer threads would not read a whole cache line between them
+_MAX_VECTOR = 4  # the longest float32 vector that Mosaic sums across warps
+_MIN_TEAM = 8  # fewer threads would read too short a stretch of memory at a time
 
 
 @dataclass(frozen=True)
