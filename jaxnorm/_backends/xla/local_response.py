@@ -32,6 +32,7 @@ def lrn_forward(spec: WindowSpec, x: Array) -> tuple[Array]:
 
 def lrn_backward(spec: WindowSpec, x: Array, dy: Array) -> tuple[Array]:
     """`dx = dy * u ** -beta - 2 * alpha * beta * x * (mirrored window sum of y * dy / u)`."""
+    x, dy = lax.optimization_barrier((x, dy))  # or XLA would store the forward pass's `u`
     wide = x.astype(working_dtype(x.dtype))
     u, factor = _response(spec, wide)
     direct = dy.astype(wide.dtype) * factor

@@ -97,7 +97,10 @@ def sums(
     def terms(mean: Array, rstd: Array) -> tuple[Array, Array]:
         h = _standardize(spec, x, mean, rstd)
         dz = _before_activation(spec, h, dy, scale, bias)
-        return dz, dz * h
+        # This rounds nothing. It keeps the product out of the library call that sums it on the
+        # CPU, which in jaxlib 0.10 can be tens of times slower with the product than without.
+        bits = jnp.finfo(h.dtype)
+        return dz, lax.reduce_precision(dz * h, bits.nexp, bits.nmant)
 
     own, spare = lax.optimization_barrier([(mean, _rstd(spec, mean, var))] * 2)
     dz, dzh = terms(*own)
