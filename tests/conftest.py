@@ -7,10 +7,16 @@ import jaxnorm
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+def use_backend(name):
+    if name == "cpu" and jax.default_backend() != "cpu":
+        pytest.skip("the default device is not the CPU")
+    return jaxnorm.use_backend(name)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs the test once on each backend that serves every layer."""
-    with jaxnorm.use_backend(request.param):
+    with use_backend(request.param):
         yield request.param
 
 
@@ -22,5 +28,5 @@ def x64():
 
 @pytest.fixture
 def kernels():
-    with jaxnorm.use_backend("cpu"):
+    with use_backend("cpu"):
         yield

@@ -94,13 +94,12 @@ def test_vmap_over_a_sharded_axis(kind):
     assert found.keys() == {"all-reduce"}
 
 
-def test_a_partly_manual_mesh_falls_back():
+def test_a_partly_manual_mesh_falls_back(kernels):
     mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Auto,) * 2)
     args = place(mesh, inputs(), (P(("i", "j")), P(), P()))
     specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), axis_names={"i"})
     layer = jax.shard_map(partial(OURS["batch"], axis_name="i"), mesh=mesh, **specs)
-    with jaxnorm.use_backend("cpu"):
-        actual, found = compile_and_run(value_and_grads(layer), *args)
+    actual, found = compile_and_run(value_and_grads(layer), *args)
     assert_close(actual, on_one_device("batch"))
     assert found.keys() == {"all-reduce"}
 

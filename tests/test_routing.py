@@ -73,6 +73,15 @@ def test_the_cpu_backend_refuses_other_platforms(kernels):
         jax.jit(jaxnorm.layer_norm).trace(X).lower(lowering_platforms=("tpu",))
 
 
+@on_cpu
+def test_auto_leaves_very_short_runs_to_xla():
+    x = jax.ShapeDtypeStruct((4096, 3), "float32")
+    for layer in (jaxnorm.layer_norm, jaxnorm.local_response_norm):
+        assert jaxnorm.explain(layer, x)[0][2:] == ("xla", "XLA is faster on runs of only 3 values")
+        with jaxnorm.use_backend("cpu"):
+            assert jaxnorm.explain(layer, x)[0][2:] == ("cpu", "requested")
+
+
 def test_an_unknown_name():
     with pytest.raises(ValueError, match="name is 'fast', but must be one of"):
         jaxnorm.use_backend("fast")

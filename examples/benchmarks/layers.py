@@ -39,8 +39,10 @@ def measure(case: Case, dtype: str, backward: bool, args: argparse.Namespace) ->
     ones = jnp.ones(case.shape[case.axis])
     inputs = (dy,) * backward + (x, ones, ones, jaxnorm.init_stats(ones.shape))
     wrap = cases.with_gradient if backward else lambda layer: layer
-    # Plain words, so that converting half precision does not count towards the floor.
-    words = tuple(jnp.full(x.nbytes // 4, i, jnp.uint32) for i in range(1 + backward))
+    # Whole words and kilobytes: converting half precision, or an odd count, would slow the floor.
+    words = tuple(
+        jnp.full(math.ceil(x.nbytes / 1024) * 256, i, jnp.uint32) for i in range(1 + backward)
+    )
     contenders = {
         "jaxnorm": jitted(wrap(cases.ours(case)), inputs),
         "floor": jitted(lambda *arrays: [array + 1 for array in arrays], words),

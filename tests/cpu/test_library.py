@@ -52,7 +52,7 @@ def test_results_do_not_depend_on_the_thread_count():
 import hashlib, jax, jaxnorm
 from plain import inputs
 from support import with_grads
-x, scale, bias = inputs(shape=(3, 1500, 96))
+x, scale, bias = inputs(shape=(3, 4000, 96))
 x = x.at[1].multiply(1e-19)  # squares are subnormal, and every thread must treat those alike
 layers = [
     lambda x, *p: jaxnorm.layer_norm(x, *p, epsilon=1e-37),
@@ -70,7 +70,7 @@ print(hashlib.sha256(b"".join(a.tobytes() for a in results)).hexdigest())
 
 
 def test_calls_from_several_python_threads():
-    x, scale, bias = inputs(shape=(16, 2048, 8))
+    x, scale, bias = inputs(shape=(16, 4096, 8))
 
     def everything(x):
         with jaxnorm.use_backend("cpu"):

@@ -31,6 +31,10 @@ def cases(rank, *chosen, count=21):
     drawn = (tuple(map(int, rng.choice(SIZES, rank))) for _ in itertools.count())
     small = itertools.islice((shape for shape in drawn if math.prod(shape) < 300_000), count)
     rows = [(i, shape, *DTYPES[i % len(DTYPES)]) for i, shape in enumerate([*small, *chosen])]
+    # Bfloat16 goes in pairs of vectors where the sizes allow, and large results bypass the cache.
+    rows += [(i, (5, 16, 48)[-rank:], *DTYPES[1]) for i in range(3)]
+    rows += [(3, (3, 1056, 1040) if rank == 3 else (3168, 1040), *DTYPES[1])]
+    rows += [(6, (3, 528, 1040) if rank == 3 else (1584, 1040), *DTYPES[0])]
     return pytest.mark.parametrize(("seed", "shape", "dtype", "out"), rows, ids=str)
 
 
@@ -45,7 +49,7 @@ def check(actual, expected):
     assert_close(actual, expected, floor=1.0)
 
 
-@cases(2, (700, 257), (3, 70_001), (40_000, 5), (4099, 64))
+@cases(2, (1100, 257), (5, 70_001), (60_000, 5), (4099, 64))
 @pytest.mark.parametrize("center", [True, False])
 def test_rows(seed, shape, dtype, out, center):
     x, scale, bias, dy = arrays(seed, shape, 1, dtype, out)
@@ -55,7 +59,7 @@ def test_rows(seed, shape, dtype, out, center):
     check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)])
 
 
-@cases(2, (700, 257), count=14)
+@cases(2, (1100, 257), count=14)
 def test_residual(seed, shape, dtype, out):
     axis, center = int(seed % 5 != 0), seed % 3 != 0
     x, scale, _, dy = arrays(seed, shape, axis, dtype, out)
@@ -71,7 +75,7 @@ def test_residual(seed, shape, dtype, out):
     check([y, *grads], [expected_y, dx, dx, dscale])
 
 
-@cases(3, (2, 33, 2500), (3, 700, 70), (300, 40, 13))
+@cases(3, (2, 67, 2500), (3, 700, 70), (300, 40, 13))
 def test_columns(seed, shape, dtype, out):
     x, scale, bias, dy = arrays(seed, shape, 1, dtype, out)
     center = seed % 3 != 0
@@ -102,7 +106,7 @@ def test_batch(seed, shape, dtype, out, axis):
     check(with_grads(layer, dy, x, scale, bias), expected)
 
 
-@cases(3, (1, 2100, 96), (3, 66, 2100), (5, 1280, 49), (2, 6, 20_000))
+@cases(3, (1, 3100, 96), (3, 66, 2100), (5, 1280, 49), (2, 6, 20_000))
 @pytest.mark.parametrize("axis", [1, 2])
 def test_groups(seed, shape, dtype, out, axis):
     x, scale, bias, dy = arrays(seed, shape, axis, dtype, out)
@@ -114,7 +118,7 @@ def test_groups(seed, shape, dtype, out, axis):
     check(with_grads(layer, dy, x, scale, bias), expected)
 
 
-@cases(3, (2, 40, 2100), (900, 3, 96))
+@cases(3, (4, 40, 2100), (1000, 3, 96))
 @pytest.mark.parametrize("axis", [1, 2])
 def test_local_response(seed, shape, dtype, out, axis):
     x, _, _, dy = arrays(seed, shape, axis, dtype, dtype)

@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxnorm._backends.cpu import library
-from jaxnorm._backends.cpu.views import View, find_view
+from jaxnorm._backends.cpu.views import View, find_view, lrn_sizes
 from jaxnorm._backends.spec import Shape, Spec, WindowSpec, working_dtype
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _MIXED_DTYPES = {"bfloat16", "float32"}  # the one pair of x and y that is compiled in
+_SMALL = 4096  # up to this many values, a kernel wins by being one call where XLA makes several
 _ACTIVATIONS = (None, "relu", "silu")
 _RESULTS = {
     "forward": ("y", "mean", "var"),
@@ -45,7 +46,20 @@ def refusal(op: str, spec: Spec | WindowSpec, operands: Mapping[str, Any]) -> st
 
 
 def objection(op: str, spec: Spec | WindowSpec, operands: Mapping[str, Any]) -> str | None:
-    return None
+    x = operands["x"]
+    if x.size <= _SMALL:
+        return None
+    if isinstance(spec, WindowSpec):
+        _, channels, inner = lrn_sizes(spec, x.shape)
+        run, shortest = channels if inner == 1 else inner, 16
+    else:
+        view = _view(op, spec, x.shape)
+        assert view is not None
+        if view.kernel == "channels":
+            few = view.sizes[2] * view.sizes[5] <= 2
+            return "XLA is faster with only one or two values a channel" if few else None
+        run, shortest = view.sizes[-1], 8
+    return f"XLA is faster on runs of only {run} values" if run < shortest else None
 
 
 def _call(
@@ -124,8 +138,8 @@ input_grad = partial(_run, "input_grad")
 
 
 def _run_lrn(result: str, spec: WindowSpec, **operands: Array) -> tuple[Array]:
-    x, axis = operands["x"], spec.axis
-    sizes = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    x = operands["x"]
+    sizes = lrn_sizes(spec, x.shape)
     options = (spec.before, spec.after, spec.k, spec.alpha, spec.beta)
     like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return (_call("lrn", sizes, options, operands, {result: like_x})[result],)

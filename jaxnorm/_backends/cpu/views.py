@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from jaxnorm._backends.spec import Shape, Spec
+from jaxnorm._backends.spec import Shape, Spec, WindowSpec
 
 # An axis is spanned by the parameters (f), reduced (r), both (w) or neither (o). One of size 1
 # is anything (.). Each group of a pattern is merged into one size. The first, "problems", is for
@@ -33,3 +33,8 @@ def find_view(spec: Spec, shape: Shape, whole_pass: bool) -> View | None:
             spans = [match.span(group + 1) for group in range(len(match.groups()))]
             return View(kernel, tuple(math.prod(shape[a:b]) for a, b in spans), match.end(1))
     return None
+
+
+def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
+    """(outer, channels, inner)."""
+    return math.prod(shape[: spec.axis]), shape[spec.axis], math.prod(shape[spec.axis + 1 :])

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "storage.h"
+#include "pairs.h"
 #include "threads.h"
 
 namespace jaxnorm {
@@ -14,10 +14,10 @@ namespace jaxnorm {
 enum class Dtype { kOther, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 template <class T>
-constexpr Dtype kDtype = std::is_same_v<T, Float16>    ? Dtype::kFloat16
-                         : std::is_same_v<T, BFloat16> ? Dtype::kBFloat16
-                         : std::is_same_v<T, float>    ? Dtype::kFloat32
-                                                       : Dtype::kFloat64;
+constexpr Dtype kDtype = std::is_same_v<T, Float16>                    ? Dtype::kFloat16
+                         : std::is_same_v<T, BFloat16> || kIsPaired<T> ? Dtype::kBFloat16
+                         : std::is_same_v<T, float>                    ? Dtype::kFloat32
+                                                                       : Dtype::kFloat64;
 
 inline void require(bool condition, std::string_view subject, const char* complaint) {
   if (!condition) throw std::invalid_argument(std::string(subject) + " " + complaint);
@@ -39,6 +39,9 @@ struct Parameter {
 
   const T* operator[](Index problem) const { return data + problem * stride; }
 };
+
+// A result this large and its inputs do not fit in a typical last-level cache.
+constexpr Index kStreamingBytes = 6 << 20;
 
 struct Call {
   std::vector<Buffer> buffers;
@@ -75,6 +78,15 @@ struct Call {
     return has(name) ? data<T>(name, size) : nullptr;
   }
 
+  // A result of the size of x, written in runs whose starts and lengths are multiples of `run`.
+  template <class T>
+  Sink<T> sink(std::string_view name, Index run) const {
+    const Index size = get("x").size;
+    T* const start = data<T>(name, size);
+    const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * sizeof(T)) % 64 == 0;
+    return {start, aligned && size * Index(sizeof(T)) >= kStreamingBytes};
+  }
+
   template <class T>
   Parameter<T> parameter(std::string_view name, Index problems, Index size) const {
     if (get(name).size == size) return {data<const T>(name, size), 0};
@@ -94,6 +106,17 @@ struct Call {
                 attempt(BFloat16{}, BFloat16{}) || attempt(Float16{}, Float16{}) ||
                 attempt(BFloat16{}, float{}) || attempt(float{}, BFloat16{}),
             "x and y", "have an unsupported pair of dtypes");
+  }
+
+  // The same for a kernel that can take bfloat16 in pairs, if runs of `run` values allow that.
+  template <class Body>
+  void with_types(Index run, Body body) const {
+    with_types([&](auto x, auto y) {
+      if constexpr (kDtype<decltype(x)> == Dtype::kBFloat16 && sizeof x == sizeof y) {
+        if (run % kPair == 0) return body(PairedBFloat16{}, PairedBFloat16{});
+      }
+      body(x, y);
+    });
   }
 };
 

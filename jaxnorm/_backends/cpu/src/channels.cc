@@ -2,7 +2,7 @@
 //
 // Each pass first gathers sums and then emits its large result. A call may ask for either half
 // alone, by the buffers that it names, which leaves room for a collective between them.
-#include "tiling.h"
+#include "statistics.h"
 
 namespace jaxnorm {
 namespace {
@@ -15,104 +15,6 @@ void with_activation(NormOptions::Activation activation, Body body) {
   if (activation == A::kSilu) body(std::integral_constant<A, A::kSilu>{});
 }
 
-// The steps that work on a unit's statistics and never touch an array of the size of x.
-template <class T>
-struct Statistics {
-  using Workspace = typename Tiling<T>::Workspace;
-
-  explicit Statistics(const Call& call)
-      : call(call),
-        options(call),
-        tiling(call),
-        mean(call.data<const T>("mean", tiling.statistics())),
-        var(call.data<const T>("var", tiling.statistics())) {}
-
-  typename Tiling<T>::UnitStep fill_table() const {
-    const auto scale = call.parameter<T>("scale", tiling.problems, tiling.channels);
-    const auto bias = call.parameter<T>("bias", tiling.problems, tiling.channels);
-    return [this, scale, bias](const Unit& unit, const Workspace& work) {
-      const T* const gamma = scale[unit.problem] + unit.first_channel;
-      std::copy_n(bias[unit.problem] + unit.first_channel, unit.channels, work.table[kBias]);
-      for (Index g = 0, c = 0; g < unit.groups; ++g) {
-        const T rstd = options.inverse_deviation(var[unit.first_group + g]);
-        for (Index i = 0; i < tiling.width; ++i, ++c) {
-          work.table[kMean][c] = mean[unit.first_group + g];
-          work.table[kGain][c] = rstd * gamma[c];
-        }
-      }
-    };
-  }
-
-  // Pools the moments of a group's channels and chunks, about the first of their means.
-  void pool_moments(const Unit& unit, const Workspace& work, T* mean_out, T* var_out) const {
-    const double inverse_n = 1.0 / (tiling.positions * tiling.width);
-    for (Index g = 0; g < unit.groups; ++g) {
-      const Index first = g * tiling.width;
-      const double pilot = work.first(0)[first];
-      double sum = 0, squares = 0;
-      for (Index chunk = 0; chunk < tiling.chunks; ++chunk) {
-        const double n = tiling.positions_in(chunk);
-        for (Index c = first; c < first + tiling.width; ++c) {
-          const double d = work.first(chunk)[c] - pilot;
-          sum += n * d;
-          squares += n * (d * d + work.second(chunk)[c]);
-        }
-      }
-      const Moments moments(pilot, sum, squares, inverse_n);
-      mean_out[unit.first_group + g] = moments.mean;
-      var_out[unit.first_group + g] = moments.var;
-    }
-  }
-
-  // From the tiles' sums of dz and dz * d: the slab's dbias and dscale, and for each group
-  // use(group, sum of g, sum of g * h).
-  template <class Use>
-  void pool_sums(const Unit& unit, const Workspace& work, const T* scale, T* dscale, T* dbias,
-                 Use use) const {
-    double *const dz = work.first(0), *const moved = work.second(0);
-    for (Index chunk = 1; chunk < tiling.chunks; ++chunk) {
-      for (Index c = 0; c < unit.channels; ++c) dz[c] += work.first(chunk)[c];
-      for (Index c = 0; c < unit.channels; ++c) moved[c] += work.second(chunk)[c];
-    }
-    for (Index g = 0, c = 0; g < unit.groups; ++g) {
-      const double rstd = options.inverse_deviation(var[unit.first_group + g]);
-      double sum_g = 0, sum_gh = 0;
-      for (Index i = 0, channel = unit.first_channel + c; i < tiling.width; ++i, ++c, ++channel) {
-        dbias[channel] = dz[c];
-        dscale[channel] = moved[c] * rstd;
-        sum_g += dz[c] * scale[channel];
-        sum_gh += moved[c] * rstd * scale[channel];
-      }
-      use(g, sum_g, sum_gh);
-    }
-  }
-
-  void set_backflow(const Unit& unit, const Workspace& work, Index g, T mean_g, T mean_gh) const {
-    const T rstd = options.inverse_deviation(var[unit.first_group + g]);
-    const Backflow<T> flow(rstd, mean_g, mean_gh, options.center);
-    for (Index c = g * tiling.width; c < (g + 1) * tiling.width; ++c) {
-      work.table[kSlope][c] = flow.slope;
-      work.table[kOffset][c] = flow.offset;
-    }
-  }
-
-  void sum_over_outer(const T* by_slab, T* result) const {
-    std::vector<double> totals(tiling.channels);
-    for (Index problem = 0; problem < tiling.problems; ++problem) {
-      std::fill(totals.begin(), totals.end(), 0);
-      for (Index i = 0; i < tiling.outer; ++i) {
-        for (double& total : totals) total += *by_slab++;
-      }
-      result = std::copy(totals.begin(), totals.end(), result);
-    }
-  }
-
-  const Call& call;
-  const NormOptions options;
-  const Tiling<T> tiling;
-  const T *const mean, *const var;
-};
-
 // The steps that sweep over a tile. Each is null if the call does not ask for its result.
 template <class T>
 struct Sweeps {
@@ -120,30 +22,27 @@ struct Sweeps {
 };
 
 template <class In, class Out, NormOptions::Activation A, class T>
-Sweeps<T> forward_sweeps(const Statistics<T>& stats) {
+typename Tiling<T>::TileStep apply_sweep(const Statistics<T>& stats) {
   const Tiling<T>& tiling = stats.tiling;
   const In* const x = stats.call.template data<const In>("x", tiling.values());
-  Out* const y = stats.call.template optional<Out>("y", tiling.values());
-  Sweeps<T> sweeps;
-  if (y) {
-    sweeps.emit = [&tiling, x, y](Tile tile, Index, const auto& work, Index worker) {
-      tiling.with_walker(worker, [&](auto walker) {
-        walker.template map<3>(tile, work.table, [x, y](auto at, Index i, auto* k) {
-          at.store(y + i, activate<A>((at.load(x + i) - k[kMean]) * k[kGain] + k[kBias]));
-        });
-      });
-    };
-  }
-  return sweeps;
+  const auto y = stats.call.template sink<Out>("y", tiling.common_run());
+  const auto normalize = [x, y, ahead = tiling.lookahead()](auto at, Index i, auto* k) {
+    at.prefetch(x + i, ahead);
+    at.store(y + i, activate<A>((at.load(x + i) - k[kMean]) * k[kGain] + k[kBias]));
+  };
+  return [&tiling, normalize](Tile tile, Index, const auto& work, Index worker) {
+    tiling.template with_walker<In>(
+        worker, [&](auto walker) { walker.template map<3>(tile, work.table, normalize); });
+  };
 }
 
 template <class In, class T>
 typename Tiling<T>::TileStep moment_sweep(const Statistics<T>& stats) {
   const In* const x = stats.call.template data<const In>("x", stats.tiling.values());
   return [&stats, x](Tile tile, Index chunk, const auto& work, Index worker) {
-    stats.tiling.with_walker(worker, [&](auto walker) {
-      measure_tile(walker, tile, x, stats.options.center, stats.tiling.pilot(worker),
-                   work.first(chunk), work.second(chunk));
+    stats.tiling.template with_walker<In>(worker, [&](auto walker) {
+      measure_tile(walker, tile, x, stats.tiling.lookahead(), stats.options.center,
+                   stats.tiling.pilot(worker), work.first(chunk), work.second(chunk));
     });
   };
 }
@@ -153,23 +52,26 @@ Sweeps<T> backward_sweeps(const Statistics<T>& stats) {
   const Tiling<T>& tiling = stats.tiling;
   const In* const x = stats.call.template data<const In>("x", tiling.values());
   const Out* const dy = stats.call.template data<const Out>("dy", tiling.values());
-  In* const dx = stats.call.template optional<In>("dx", tiling.values());
-  const auto dz_and_d = [x, dy](auto at, Index i, auto* k) {
+
+  const auto dz_and_d = [x, dy, ahead = tiling.lookahead()](auto at, Index i, auto* k) {
+    at.prefetch(x + i, ahead);
+    at.prefetch(dy + i, ahead);
     const Vec<T> d = at.load(x + i) - k[kMean];
     return Terms<Vec<T>>{before_activation<A>(at.load(dy + i), d * k[kGain] + k[kBias]), d};
   };
   Sweeps<T> sweeps;
   if (stats.call.has("dscale")) {
     sweeps.gather = [&tiling, dz_and_d](Tile tile, Index chunk, const auto& work, Index worker) {
-      tiling.with_walker(worker, [&](auto walker) {
+      tiling.template with_walker<In>(worker, [&](auto walker) {
         walker.template reduce<3>(tile, work.table, work.first(chunk), work.second(chunk),
                                   dz_and_d);
       });
     };
   }
-  if (dx) {
+  if (stats.call.has("dx")) {
+    const auto dx = stats.call.template sink<In>("dx", tiling.common_run());
     sweeps.emit = [&tiling, dz_and_d, dx](Tile tile, Index, const auto& work, Index worker) {
-      tiling.with_walker(worker, [&](auto walker) {
+      tiling.template with_walker<In>(worker, [&](auto walker) {
         walker.template map<5>(tile, work.table, [dz_and_d, dx](auto at, Index i, auto* k) {
           const auto [dz, d] = dz_and_d(at, i, k);
           at.store(dx + i, dz * k[kGain] + (d * k[kSlope] + k[kOffset]));
@@ -238,23 +140,29 @@ void run_backward(const Statistics<T>& stats, const Sweeps<T>& sweeps) {
   stats.sum_over_outer(by_slab[1], call.data<T>("dbias", parameters));
 }
 
+template <class In, class Out, class T>
+void run_pass(const Statistics<T>& stats) {
+  with_activation(stats.options.activation, [&](auto activation) {
+    constexpr NormOptions::Activation A = decltype(activation)::value;
+    if (stats.call.has("dy")) {
+      const auto sweeps = backward_sweeps<In, Out, A>(stats);
+      return sweeps.gather ? run_backward(stats, sweeps) : run_input_grad(stats, sweeps);
+    }
+    Sweeps<T> sweeps;
+    if (stats.call.has("y")) sweeps.emit = apply_sweep<In, Out, A>(stats);
+    if (stats.call.get("mean").is_result) sweeps.gather = moment_sweep<In>(stats);
+    run_forward(stats, sweeps);
+  });
+}
+
 }  // namespace
 
 void run_channels(const Call& call) {
-  call.with_types([&](auto x, auto y) {
-    using In = decltype(x);
-    using Out = decltype(y);
-    const Statistics<Wide<In>> stats(call);
-    with_activation(stats.options.activation, [&](auto activation) {
-      constexpr NormOptions::Activation A = decltype(activation)::value;
-      if (call.has("dy")) {
-        const auto sweeps = backward_sweeps<In, Out, A>(stats);
-        return sweeps.gather ? run_backward(stats, sweeps) : run_input_grad(stats, sweeps);
-      }
-      auto sweeps = forward_sweeps<In, Out, A>(stats);
-      if (call.get("mean").is_result) sweeps.gather = moment_sweep<In>(stats);
-      run_forward(stats, sweeps);
-    });
+  if (call.get("x").dtype == Dtype::kFloat64)
+    return run_pass<double, double>(Statistics<double>(call));
+  const Statistics<float> stats(call);
+  call.with_types(stats.tiling.common_run(), [&](auto x, auto y) {
+    if constexpr (sizeof x < sizeof(double)) run_pass<decltype(x), decltype(y)>(stats);
   });
 }
 

@@ -9,11 +9,13 @@ namespace jaxnorm {
 // Cuts each problem's items into chunks. The cut depends on the shape alone and the chunks'
 // partial gradients are added in order, so the thread count cannot change a result.
 struct Chunks {
-  Chunks(Index problems, Index items, Index values_per_item, Index values_per_parameter)
-      : problems(problems), items(items) {
+  Chunks(const Call& call, Index items, Index values_per_item, Index values_per_parameter)
+      : problems(call.sizes[0]), items(items) {
     // Long enough to repay clearing and adding up partial gradients, unless too few chunks result.
-    const Index worthwhile = std::min(ceil_div(64, values_per_parameter), ceil_div(items, 8));
-    length = std::max({worthwhile, ceil_div(1 << 15, values_per_item), ceil_div(items, 256)});
+    const Index worthwhile =
+        std::min(ceil_div(64, values_per_parameter), std::max<Index>(4, ceil_div(items, 8)));
+    length = std::max({call.has("dy") ? worthwhile : 1, ceil_div(1 << 15, values_per_item),
+                       ceil_div(items, 256)});
     per_problem = ceil_div(items, length);
   }
 
@@ -45,14 +47,18 @@ void sum_parameter_grads(const Call& call, const Chunks& chunks, Index width, Bo
     body(chunk, worker, grads[0], grads[1]);
   });
   if (direct) return;
-  for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
-    for (int k = 0; k < 2; ++k) {
-      T* const total = results[k] + chunks.problem(chunk) * width;
-      const T* const part = partial[2 * chunk + k];
-      if (chunk % chunks.per_problem == 0) std::fill_n(total, width, 0);
-      for (Index i = 0; i < width; ++i) total[i] += part[i];
+  const Index span = std::max<Index>(256, (1 << 16) / chunks.count());
+  call.threads.run(ceil_div(width, span), [&](Index task, Index) {
+    const Index first = task * span, n = std::min(span, width - first);
+    for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
+      for (int k = 0; k < 2; ++k) {
+        T* const total = results[k] + chunks.problem(chunk) * width + first;
+        const T* const part = partial[2 * chunk + k] + first;
+        if (chunk % chunks.per_problem == 0) std::fill_n(total, n, 0);
+        for (Index i = 0; i < n; ++i) total[i] += part[i];
+      }
     }
-  }
+  });
 }
 
 }  // namespace jaxnorm

@@ -20,7 +20,7 @@ struct Columns {
         columns(problems * call.sizes[1] * inner),
         strip(std::min(inner, round_up(ceil_div(inner, ceil_div(inner, 1024)), 32))),
         strips(ceil_div(inner, strip)),
-        chunks(problems, call.sizes[1] * strips, width * strip, strip),
+        chunks(call, call.sizes[1] * strips, width * strip, strip),
         workers(call.threads.workers(chunks.count())),
         lines(workers * LaneWalker<T>::kScratchArrays, strip),
         tables(workers * kTables, strip),
@@ -30,14 +30,14 @@ struct Columns {
 
   void forward() const {
     const auto bias = call.parameter<T>("bias", problems, width);
-    Out* const y = call.data<Out>("y", columns * width);
+    const auto y = call.sink<Out>("y", inner);
     T *const mean = call.data<T>("mean", columns), *const var = call.data<T>("var", columns);
     call.threads.run(chunks.count(), [&](Index chunk, Index worker) {
       const Index problem = chunks.problem(chunk);
       for_strips(chunk, [&](Tile tile, Index column) {
         double *const means = sums[2 * worker], *const vars = sums[2 * worker + 1];
         T* const rstd = tables[worker * kTables];
-        measure_tile(walker(worker), tile, x, options.center, rstd, means, vars);
+        measure_tile(walker(worker), tile, x, 4 * inner, options.center, rstd, means, vars);
         std::copy_n(means, tile.channels, mean + column);
         std::copy_n(vars, tile.channels, var + column);
         for (Index i = 0; i < tile.channels; ++i) rstd[i] = options.inverse_deviation(T(vars[i]));
@@ -47,10 +47,10 @@ struct Columns {
   }
 
   HOT_LOOPS void apply(Tile tile, const T* mean, const T* rstd, const T* scale, const T* bias,
-                       Out* y) const {
+                       Sink<Out> y) const {
     for (Index row = 0; row < width; ++row) {
       const In* const in = x + tile.offset + row * inner;
-      Out* const out = y + tile.offset + row * inner;
+      const Sink<Out> out = y + (tile.offset + row * inner);
       const T gamma = scale[row], beta = bias[row];
       for_vectors<T, 2>(tile.channels, [&](auto at) {
         at.store(out, (at.load(in) - at.load(mean)) * at.load(rstd) * gamma + beta);
@@ -62,7 +62,7 @@ struct Columns {
     const Out* const dy = call.data<const Out>("dy", columns * width);
     const T* const mean = call.data<const T>("mean", columns);
     const T* const var = call.data<const T>("var", columns);
-    In* const dx = call.data<In>("dx", columns * width);
+    const auto dx = call.sink<In>("dx", inner);
     sum_parameter_grads<T>(
         call, chunks, width, [&](Index chunk, Index worker, T* dscale, T* dbias) {
           const T* const gamma = scale[chunks.problem(chunk)];
@@ -94,6 +94,7 @@ struct Columns {
   // Sums g and g * h down the tile's columns, and the parameters' gradients along its rows.
   HOT_LOOPS void gather(Tile tile, const Out* dy, const T* mean, const T* rstd, const T* scale,
                         T* sum_g, T* sum_gh, T* dscale, T* dbias) const {
+    const Index ahead = 2 * inner;
     std::fill_n(sum_g, tile.channels, 0);
     std::fill_n(sum_gh, tile.channels, 0);
     for (Index row = tile.begin; row < tile.end; ++row) {
@@ -101,6 +102,8 @@ struct Columns {
       const Out* const grad = dy + tile.offset + row * inner;
       const T gamma = scale[row];
       const auto totals = sum_vectors<T, 2, 2>(tile.channels, [&](auto at, V* totals) {
+        at.prefetch(in, ahead);
+        at.prefetch(grad, ahead);
         const V dz = at.fresh(at.load(grad));
         const V dzh = at.fresh(dz * (at.load(in) - at.load(mean)) * at.load(rstd));
         at.store(sum_g, at.load(sum_g) + dz * gamma);
@@ -114,7 +117,7 @@ struct Columns {
   }
 
   HOT_LOOPS void input_grad(Tile tile, const Out* dy, const T* mean, const T* rstd, const T* scale,
-                            const T* slope, const T* offset, In* dx) const {
+                            const T* slope, const T* offset, Sink<In> dx) const {
     for (Index row = 0; row < width; ++row) {
       const Index start = tile.offset + row * inner;
       const In* const in = x + start;

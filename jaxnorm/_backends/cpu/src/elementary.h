@@ -65,9 +65,31 @@ V logarithm(V u) {
   return u < std::numeric_limits<T>::infinity() ? result : u;
 }
 
+// A power of u, and that divided by u.
 template <class V>
-V inverse_fourth_root(V u) {
-  return 1 / square_root(square_root(u));
+struct Power {
+  V value, over_u;
+};
+
+template <class V>
+Power<V> power(V u, Scalar<V> exponent) {
+  const V value = exponential(exponent * logarithm(u));
+  return {value, value / u};
+}
+
+template <class V>
+Power<V> power_minus_three_quarters(V u) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    // An estimate q of u^-1/2 has u q^2 = 1 - e with |e| < 2^-10, and (1 - e)^-p is about 1 + p e.
+    // For an infinite u, q is 0 and e is NaN, which max replaces.
+    const V q = _mm256_rsqrt_ps(u), q2 = q * q, e = _mm256_max_ps(1 - u * q2, splat(-1.0f));
+    const V value = square_root(q) * (q + q * 0.75f * e);
+    return {value, value * (q2 + q2 * e)};
+  }
+#endif
+  const V q = 1 / square_root(u), value = q * square_root(q);
+  return {value, value * (q * q)};
 }
 
 template <class V>

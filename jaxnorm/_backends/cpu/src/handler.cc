@@ -12,7 +12,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many values do.
-constexpr Index kValuesPerThread = 1 << 16;
+constexpr Index kValuesPerThread = 1 << 17;
 
 Dtype dtype_of(ffi::AnyBuffer buffer) {
   switch (buffer.element_type()) {

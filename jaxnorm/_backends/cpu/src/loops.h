@@ -1,24 +1,30 @@
 // Loops over an array in vectors. A loop body is written once, against a cursor `at`:
 //   at.load(p), at.store(p, v)   the cursor's vector of the array that starts at p
 //   at.fresh(v)                  v with zeros in lanes that must not be counted
+//   at.prefetch(p, ahead)        asks for what lies `ahead` values further on
 #pragma once
 
 #include <algorithm>
 #include <array>
 
-#include "storage.h"
+#include "pairs.h"
 
 namespace jaxnorm {
 
 struct Inside {
   Index i;
+  int slot;
 
+  template <class Stored>
+  void prefetch(const Stored* p, Index ahead) const {
+    if (slot * kLanes<Wide<Stored>> * sizeof(Stored) % 64 == 0) jaxnorm::prefetch(p + i, ahead);
+  }
   template <class Stored>
   auto load(const Stored* p) const {
     return jaxnorm::load(p + i);
   }
-  template <class Stored>
-  void store(Stored* p, Vec<Wide<Stored>> v) const {
+  template <class Array, class V>
+  void store(Array p, V v) const {
     jaxnorm::store(p + i, v);
   }
   template <class V>
@@ -41,6 +47,11 @@ struct AtEnd {
   void store(Stored* p, Vec<T> v) const {
     n >= kLanes<T> ? jaxnorm::store(p + n - kLanes<T>, v) : store_short(p, n, v);
   }
+  template <class Stored>
+  void store(Sink<Stored> sink, Vec<T> v) const {
+    store(sink.data, v);
+  }
+  void prefetch(const void*, Index) const {}
   Vec<T> fresh(Vec<T> v) const {
     using Bits = Unsigned<T>;
     constexpr Bits on = ~Bits{0};
@@ -50,37 +61,52 @@ struct AtEnd {
   }
 };
 
-// Calls body(at, slot) over [begin, end). Neighbouring vectors get different slots < Unroll.
-template <class T, int Unroll, class Body>
+// Calls body(at, slot) over [begin, end) of arrays like one of `Stored`. Neighbouring vectors get
+// different slots < Unroll.
+template <class Stored, int Unroll, class Body>
 void for_slots(Index begin, Index end, Body body) {
+  using T = Wide<Stored>;
+  constexpr int kStep = kIsPaired<Stored> ? 2 : 1;
+  const auto visit = [&](Index i, int slot) {
+    if constexpr (kIsPaired<Stored>) {
+      Pending pending;
+      body(InPair{i, slot, pending}, slot);
+      body(InPair{i, slot + 1, pending}, (slot + 1) % Unroll);
+    } else {
+      body(Inside{i, slot}, slot);
+    }
+  };
   Index i = begin;
-  if constexpr (Unroll > 1) {
+  if constexpr (Unroll > kStep) {
     for (; i + Unroll * kLanes<T> <= end; i += Unroll * kLanes<T>) {
 #pragma GCC unroll 8
-      for (int slot = 0; slot < Unroll; ++slot) body(Inside{i + slot * kLanes<T>}, slot);
+      for (int slot = 0; slot < Unroll; slot += kStep) visit(i + slot * kLanes<T>, slot);
     }
   }
-  for (; i + kLanes<T> <= end; i += kLanes<T>) body(Inside{i}, 0);
-  if (i < end) body(AtEnd<T>{end, end - i}, Unroll - 1);
+  for (; i + kStep * kLanes<T> <= end; i += kStep * kLanes<T>) visit(i, 0);
+  if constexpr (!kIsPaired<Stored>) {
+    if (i < end) body(AtEnd<T>{end, end - i}, Unroll - 1);
+  }
 }
 
-template <class T, int Unroll = 1, class Body>
+template <class Stored, int Unroll = 1, class Body>
 void for_vectors(Index n, Body body) {
-  for_slots<T, Unroll>(0, n, [&](auto at, int) { body(at); });
+  for_slots<Stored, Unroll>(0, n, [&](auto at, int) { body(at); });
 }
 
 // How many terms a running sum takes in its own precision before it moves into a double.
 constexpr Index kTermsPerSum = 256;
 
 // N sums over an array of n values. body(at, sums) adds fresh terms to the vectors sums[0..N).
-template <class T, int N, int Unroll, class Body>
+template <class Stored, int N, int Unroll, class Body>
 std::array<double, N> sum_vectors(Index n, Body body) {
+  using T = Wide<Stored>;
   constexpr Index kSegment = kTermsPerSum * kLanes<T>;
   std::array<double, N> totals{};
   for (Index begin = 0; begin < n; begin += kSegment) {
     Vec<T> sums[Unroll][N] = {};
-    for_slots<T, Unroll>(begin, std::min(n, begin + kSegment),
-                         [&](auto at, int slot) { body(at, sums[slot]); });
+    for_slots<Stored, Unroll>(begin, std::min(n, begin + kSegment),
+                              [&](auto at, int slot) { body(at, sums[slot]); });
 #pragma GCC unroll 8
     for (int k = 0; k < N; ++k) {
 #pragma GCC unroll 8

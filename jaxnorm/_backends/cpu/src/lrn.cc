@@ -2,9 +2,10 @@
 //   y = x u^-beta
 //   dx = dy u^-beta - 2 alpha beta x (mirrored window sum of dy x u^(-beta - 1))
 //
-// A block of x is laid out in scratch as lines, with enough zeros around the channels that a
-// window never needs to be cut. Each window is summed afresh, because a sliding sum that adds and
-// subtracts loses everything after one large value.
+// Lines of x flow through a pipeline of short loops, which hand on their results in rings of
+// lines that stay in the cache. With channels last, a line is one position's channels and a window
+// runs along it. With channels first, it is a strip of one channel and a window runs across lines.
+// Each window is summed afresh: a sliding sum loses everything after one large value.
 #include "call.h"
 #include "elementary.h"
 #include "loops.h"
@@ -12,166 +13,165 @@
 namespace jaxnorm {
 namespace {
 
-template <class Stored, bool ThreeQuarters>
-class LocalResponse {
+// `lines` lines of n values, the first at `offset` in x.
+struct Block {
+  Index offset, lines, n;
+};
+
+struct Geometry {
+  Geometry(const Call& call, Index lanes)
+      : outer(call.sizes[0]),
+        channels(call.sizes[1]),
+        inner(call.sizes[2]),
+        before(checked_reach(call.options.at(0))),
+        after(checked_reach(call.options.at(1))),
+        last(inner == 1),
+        line(last ? channels
+                  : std::min(inner, round_up(ceil_div(inner, ceil_div(inner, 1024)), 16))),
+        stride(last ? channels : inner),
+        lines(last ? ceil_div(1 << 15, line) : channels),
+        blocks(last ? ceil_div(outer, lines) : outer * ceil_div(inner, line)),
+        margin(last ? round_up(std::max(before, after), lanes) : 0),
+        pitch(round_up(line, lanes) + margin),
+        lag(last ? 1 : std::max(before, after)) {  // with channels last, to let the stores settle
+    while (ring <= 2 * lag) ring *= 2;
+  }
+
+  Index checked_reach(double reach) const {
+    require(reach >= 0 && reach < channels, "the window", "does not fit the channels");
+    return reach;
+  }
+
+  Block block(Index i) const {
+    if (last) return {i * lines * channels, std::min(lines, outer - i * lines), line};
+    const Index strips = ceil_div(inner, line), first = i % strips * line;
+    return {i / strips * channels * inner + first, lines, std::min(line, inner - first)};
+  }
+
+  // Beyond the channels a window finds zeros: the margins, or a spare line after the ring.
+  Index ring_length() const { return margin + (ring + 1) * pitch; }
+  Index place(Index i) const { return margin + (i & (ring - 1)) * pitch; }
+
+  template <bool Last>
+  Index neighbour(Index i, Index distance) const {
+    if (Last) return place(i) + distance;
+    return i + distance >= 0 && i + distance < channels ? place(i + distance) : ring * pitch;
+  }
+
+  Index outer, channels, inner, before, after;
+  bool last;
+  Index line, stride, lines, blocks;  // in x
+  Index margin, pitch, lag, ring = 1;
+};
+
+template <class Stored, bool Last>
+struct Pipeline {
   using T = Wide<Stored>;
   using V = Vec<T>;
+  static constexpr int kRings = 3;
 
-  // Lines of n values, the first at `offset` in x.
-  struct Block {
-    Index offset, lines, n;
-  };
-
- public:
-  explicit LocalResponse(const Call& call)
-      : outer_(call.sizes[0]),
-        channels_(call.sizes[1]),
-        inner_(call.sizes[2]),
-        before_(checked_reach(call.options.at(0))),
-        after_(checked_reach(call.options.at(1))),
-        reach_(std::max(before_, after_)),
-        k_(call.options.at(2)),
-        alpha_(call.options.at(3)),
-        beta_(call.options.at(4)),
-        last_(inner_ == 1),
-        // Channels last: a line is a position's channels. Channels first: a channel's positions.
-        line_(last_ ? channels_ : strip_length()),
-        pitch_(round_up(last_ ? line_ + reach_ : line_, kLanes<T>)),
-        lines_(last_ ? ceil_div(kBlockValues, pitch_) : channels_),
-        stride_(last_ ? channels_ : inner_),
-        step_(last_ ? 1 : pitch_),
-        x_(call.data<const Stored>("x", values())),
-        dy_(call.optional<const Stored>("dy", values())),
-        result_(call.data<Stored>(dy_ ? "dx" : "y", values())) {}
+  Pipeline(const Call& call, const Geometry& geometry)
+      : g(geometry),
+        k(call.options.at(2)),
+        alpha(call.options.at(3)),
+        beta(call.options.at(4)),
+        x(call.data<const Stored>("x", call.get("x").size)),
+        dy(call.optional<const Stored>("dy", call.get("x").size)),
+        result(call.sink<Stored>(dy ? "dx" : "y", g.stride)) {}
 
   void run(const Threads& threads) const {
-    const Index blocks = last_ ? ceil_div(outer_, lines_) : outer_ * ceil_div(inner_, line_);
-    const Index per_task = ceil_div(1 << 15, lines_ * line_), tasks = ceil_div(blocks, per_task);
-    const Index margin = round_up(reach_ * step_, kLanes<T>), length = lines_ * pitch_ + 2 * margin;
-    const Index workers = threads.workers(tasks);
-    const Scratch<T> scratch(3 * workers, length);
-    std::vector<char> cleared(workers);
+    const Index per_task = ceil_div(1 << 15, g.lines * g.line),
+                tasks = ceil_div(g.blocks, per_task);
+    const Scratch<T> scratch(threads.workers(tasks), kRings * g.ring_length());
+    std::fill(scratch[0], scratch[threads.workers(tasks)], 0);
     threads.run(tasks, [&](Index task, Index worker) {
-      T *const squares = scratch[3 * worker], *const shares = scratch[3 * worker + 1];
-      if (!cleared[worker]) {  // the zeros are never overwritten
-        std::fill_n(squares, length, 0);
-        std::fill_n(shares, length, 0);
-        cleared[worker] = true;
-      }
-      for (Index i = task * per_task; i < std::min(blocks, (task + 1) * per_task); ++i) {
-        dy_ ? backward(block(i), squares + margin, shares + margin, scratch[3 * worker + 2])
-            : forward(block(i), squares + margin);
+      for (Index i = task * per_task; i < std::min(g.blocks, (task + 1) * per_task); ++i) {
+        beta == T(0.75) ? run_block<true>(*this, g.block(i), scratch[worker])
+                        : run_block<false>(*this, g.block(i), scratch[worker]);
       }
     });
   }
 
- private:
-  static constexpr Index kBlockValues = 1024;
-
-  Index values() const { return outer_ * channels_ * inner_; }
-
-  Index checked_reach(double reach) const {
-    require(reach >= 0 && reach < channels_, "the window", "does not fit the channels");
-    return reach;
-  }
-
-  Index strip_length() const {
-    const Index most = std::clamp<Index>(32768 / channels_, 64, 1024);
-    return std::min(inner_, round_up(ceil_div(inner_, ceil_div(inner_, most)), 16));
-  }
-
-  Block block(Index i) const {
-    if (last_) return {i * lines_ * channels_, std::min(lines_, outer_ - i * lines_), line_};
-    const Index strips = ceil_div(inner_, line_), first = i % strips * line_;
-    return {i / strips * channels_ * inner_ + first, lines_, std::min(line_, inner_ - first)};
-  }
-
-  // Runs stages over a block's lines, each far enough behind the last that its window is written.
-  template <class... Stage>
-  void pipeline(Block block, Stage... stages) const {
-    const Index lag = last_ ? 2 : reach_;  // with channels last, only to let the stores settle
-    for (Index lead = 0; lead < block.lines + lag * Index(sizeof...(stages) - 1); ++lead) {
-      Index line = lead;
-      const auto advance = [&](auto stage) {
-        if (line >= 0 && line < block.lines) {
-          const Index at_x = block.offset + line * stride_, at_scratch = line * pitch_;
-          for_vectors<T>(block.n, [&](auto at) { stage(at, at_x, at_scratch); });
-        }
-        line -= lag;
+  // Takes a copy of the pipeline, which no store can alias, so that it stays in registers.
+  template <bool ThreeQuarters>
+  HOT_LOOPS static void run_block(const Pipeline self, Block block, T* rings) {
+    const Geometry& g = self.g;
+    T *const squares = rings, *const shares = squares + g.ring_length();
+    T* const direct = shares + g.ring_length();
+    // Each stage keeps far enough behind the last that its window has been written.
+    for (Index lead = 0; lead < block.lines + 2 * g.lag; ++lead) {
+      const auto stage = [&](Index number, auto work) {
+        const Index i = lead - number * g.lag;
+        if (i >= 0 && i < block.lines) work(i, block.offset + i * g.stride);
       };
-      (advance(stages), ...);
+      stage(0, [&](Index i, Index offset) { self.square(offset, block.n, squares + g.place(i)); });
+      if (!self.dy) {
+        stage(1, [&](Index i, Index offset) {
+          self.template respond<ThreeQuarters>(squares, i, block.n, [&](auto at, Power<V> power) {
+            at.store(self.result + offset, at.load(self.x + offset) * power.value);
+          });
+        });
+        continue;
+      }
+      stage(1, [&](Index i, Index offset) {
+        self.template respond<ThreeQuarters>(squares, i, block.n, [&](auto at, Power<V> power) {
+          const V grad = at.load(self.dy + offset), value = at.load(self.x + offset);
+          at.prefetch(self.dy + offset, self.lookahead());
+          at.store(direct + g.place(i), grad * power.value);
+          at.store(shares + g.place(i), value * power.over_u * grad);
+        });
+      });
+      stage(2, [&](Index i, Index offset) {
+        const T weight = 2 * self.alpha * self.beta;
+        self.windows(shares, i, g.after, block.n, [&](auto at, V sum) {
+          const V own = at.load(direct + g.place(i));
+          at.store(self.result + offset, own - weight * at.load(self.x + offset) * sum);
+        });
+      });
     }
   }
 
-  auto window(const T* lines, Index before) const {
-    return [start = lines - before * step_, step = step_, size = before_ + after_ + 1](auto at,
-                                                                                       Index j) {
-      const T* const p = start + j;
-      if (size == 5) {
-        return (at.load(p) + at.load(p + step)) + (at.load(p + 2 * step) + at.load(p + 3 * step)) +
-               at.load(p + 4 * step);
-      }
-      V sum = at.load(p);
-      for (Index i = 1; i < size; ++i) sum += at.load(p + i * step);
-      return sum;
-    };
+  Index lookahead() const { return Last ? 1024 : 2 * g.stride; }
+
+  void square(Index offset, Index n, T* squares) const {
+    for_vectors<Stored, 4>(n, [&](auto at) {
+      const V value = at.load(x + offset);
+      at.prefetch(x + offset, lookahead());
+      at.store(squares, value * value);
+    });
   }
 
-  struct Response {
-    V factor, slope;  // u^-beta and u^(-beta - 1)
-  };
-
-  auto response(const T* squares) const {
-    return
-        [sum = window(squares, before_), k = k_, alpha = alpha_, beta = beta_](auto at, Index j) {
-          const V u = k + alpha * sum(at, j);
-          if constexpr (ThreeQuarters) {
-            const V root = inverse_fourth_root(u), cube = root * root * root;
-            return Response{cube, cube * cube * root};
-          } else {
-            const V factor = exponential(-beta * logarithm(u));
-            return Response{factor, factor / u};
-          }
-        };
+  // Calls use(at, u^-beta) along line i.
+  template <bool ThreeQuarters, class Use>
+  void respond(const T* squares, Index i, Index n, Use use) const {
+    windows(squares, i, g.before, n, [&](auto at, V sum) {
+      const V u = k + alpha * sum;
+      use(at, ThreeQuarters ? power_minus_three_quarters(u) : power(u, -beta));
+    });
   }
 
-  auto square_into(T* squares) const {
-    return [x = x_, squares](auto at, Index i, Index j) {
-      const V value = at.load(x + i);
-      at.store(squares + j, value * value);
-    };
+  // Calls use(at, sum) along line i, for windows that start `reach` channels back.
+  template <class Use>
+  void windows(const T* ring, Index i, Index reach, Index n, Use use) const {
+    const auto tap = [&](Index j) { return ring + g.neighbour<Last>(i, j - reach); };
+    const Index size = g.before + g.after + 1;
+    if (size == 5) {  // the usual one
+      const T *a = tap(0), *b = tap(1), *c = tap(2), *d = tap(3), *e = tap(4);
+      return for_vectors<Stored>(n, [&](auto at) {
+        use(at, (at.load(a) + at.load(b)) + (at.load(c) + at.load(d) + at.load(e)));
+      });
+    }
+    for_vectors<Stored>(n, [&](auto at) {
+      V sum = at.load(tap(0));
+      for (Index j = 1; j < size; ++j) sum += at.load(tap(j));
+      use(at, sum);
+    });
   }
 
-  HOT_LOOPS void forward(Block block, T* squares) const {
-    pipeline(block, square_into(squares),
-             [x = x_, y = result_, response = response(squares)](auto at, Index i, Index j) {
-               at.store(y + i, at.load(x + i) * response(at, j).factor);
-             });
-  }
-
-  HOT_LOOPS void backward(Block block, T* squares, T* shares, T* direct) const {
-    const auto share = [=, x = x_, dy = dy_, response = response(squares)](auto at, Index i,
-                                                                           Index j) {
-      const auto [factor, slope] = response(at, j);
-      const V grad = at.load(dy + i);
-      at.store(direct + j, grad * factor);
-      at.store(shares + j, at.load(x + i) * slope * grad);
-    };
-    const auto collect = [direct, x = x_, dx = result_, sum = window(shares, after_),
-                          weight = 2 * alpha_ * beta_](auto at, Index i, Index j) {
-      at.store(dx + i, at.load(direct + j) - weight * at.load(x + i) * sum(at, j));
-    };
-    pipeline(block, square_into(squares), share, collect);
-  }
-
-  const Index outer_, channels_, inner_, before_, after_, reach_;
-  const T k_, alpha_, beta_;
-  const bool last_;
-  const Index line_, pitch_, lines_;  // of a block in scratch
-  const Index stride_;                // between lines in x
-  const Index step_;                  // between channels in scratch
-  const Stored *const x_, *const dy_;
-  Stored* const result_;
+  Geometry g;
+  T k, alpha, beta;
+  const Stored *x, *dy;
+  Sink<Stored> result;
 };
 
 }  // namespace
@@ -179,8 +179,9 @@ class LocalResponse {
 void run_lrn(const Call& call) {
   call.with_types([&](auto x, auto) {
     using Stored = decltype(x);
-    call.options.at(4) == 0.75 ? LocalResponse<Stored, true>(call).run(call.threads)
-                               : LocalResponse<Stored, false>(call).run(call.threads);
+    const Geometry geometry(call, kLanes<Wide<Stored>>);
+    geometry.last ? Pipeline<Stored, true>(call, geometry).run(call.threads)
+                  : Pipeline<Stored, false>(call, geometry).run(call.threads);
   });
 }
 

@@ -18,9 +18,17 @@ struct Rows {
         rows(problems * call.sizes[1]),
         width(call.sizes[2]),
         inverse_width(1.0 / width),
-        chunks(problems, call.sizes[1], width, 1),
+        chunks(call, call.sizes[1], width, 1),
         x(call.data<const In>("x", rows * width)),
-        scale(call.parameter<T>("scale", problems, width)) {}
+        scale(in_lane_order(call, "scale", scale_copy)) {}
+
+  Parameter<T> in_lane_order(const Call& call, const char* name, std::vector<T>& copy) const {
+    const Parameter<T> given = call.parameter<T>(name, problems, width);
+    if (!kIsPaired<In>) return given;
+    copy.assign(given[0], given[problems - 1] + width);
+    to_lane_order<In>(copy.data(), copy.size());
+    return {copy.data(), given.stride};
+  }
 
   static V centred(V values, T mean) { return Center ? values - mean : values; }
 
@@ -29,6 +37,7 @@ struct Rows {
   const double inverse_width;
   const Chunks chunks;
   const In* const x;
+  std::vector<T> scale_copy, bias_copy;
   const Parameter<T> scale;
 };
 
@@ -40,10 +49,10 @@ struct Forward : Rows<In, Out, Center> {
 
   explicit Forward(const Call& call)
       : Base(call),
-        bias(call.parameter<T>("bias", this->problems, width)),
+        bias(this->in_lane_order(call, "bias", this->bias_copy)),
         residual(call.optional<const In>("residual", rows * width)),
         total(residual ? call.data<In>("total", rows * width) : nullptr),
-        y(call.data<Out>("y", rows * width)),
+        y(call.sink<Out>("y", width)),
         mean(call.data<T>("mean", rows)),
         var(call.data<T>("var", rows)) {}
 
@@ -53,8 +62,6 @@ struct Forward : Rows<In, Out, Center> {
 
   // Narrow rows go in blocks, so that the latency of one row's statistics hides behind the next.
   HOT_LOOPS void run_chunk(Index chunk) const {
-    constexpr Index kMostRows = 8;
-    const Index block = std::clamp<Index>(1024 / width, 1, kMostRows);
     const Index problem = chunks.problem(chunk), end = chunks.end(chunk);
     const In* const source = residual ? total : this->x;
     for (Index first = chunks.begin(chunk); first < end; first += block) {
@@ -77,15 +84,17 @@ struct Forward : Rows<In, Out, Center> {
   void add_residual(Index offset, Index n) const {
     const In *a = this->x + offset, *b = residual + offset;
     In* const sum = total + offset;
-    for_vectors<T, 2>(n,
-                      [&](auto at) { at.store(sum, round_to_even<In>(at.load(a) + at.load(b))); });
+    for_vectors<In, 2>(n,
+                       [&](auto at) { at.store(sum, round_to_even<In>(at.load(a) + at.load(b))); });
   }
 
   // One pass about the first value. If that was far out and bits cancelled, one about the mean.
   Moments measure(const In* row) const {
-    T pilot = Center ? AtEnd<T>{std::min(width, kLanes<T>), 0}.load(row)[0] : 0;
+    using Plain = std::conditional_t<kIsPaired<In>, BFloat16, In>;
+    const AtEnd<T> start{std::min(width, kLanes<T>), 0};
+    T pilot = Center ? start.load(reinterpret_cast<const Plain*>(row))[0] : 0;
     for (bool last = !Center;; last = true) {
-      const auto sums = sum_vectors<T, 2, 4>(width, [&](auto at, auto* sums) {
+      const auto sums = sum_vectors<In, 2, 4>(width, [&](auto at, auto* sums) {
         const auto d = at.fresh(centred(at.load(row), pilot));
         if constexpr (Center) sums[0] += d;
         sums[1] += d * d;
@@ -96,17 +105,22 @@ struct Forward : Rows<In, Out, Center> {
     }
   }
 
-  void apply(const In* row, Out* out, T mean, T rstd, const T* scale, const T* bias) const {
-    for_vectors<T, 4>(width, [&](auto at) {
+  void apply(const In* row, Sink<Out> out, T mean, T rstd, const T* scale, const T* bias) const {
+    const Index ahead = block * width;
+    for_vectors<In, 4>(width, [&](auto at) {
+      at.prefetch(row, ahead);
+
       const auto scaled = centred(at.load(row), mean) * rstd * at.load(scale);
       at.store(out, Center ? scaled + at.load(bias) : scaled);
     });
   }
 
+  static constexpr Index kMostRows = 16;
+  const Index block = std::clamp<Index>(1024 / width, 1, kMostRows);
   const Parameter<T> bias;
   const In* const residual;
   In* const total;
-  Out* const y;
+  const Sink<Out> y;
   T *const mean, *const var;
 };
 
@@ -123,12 +137,14 @@ struct Backward : Rows<In, Out, Center> {
         dtotal(call.optional<const In>("dtotal", rows * width)),
         mean(call.data<const T>("mean", rows)),
         var(call.data<const T>("var", rows)),
-        dx(call.data<In>("dx", rows * width)) {}
+        dx(call.sink<In>("dx", width)) {}
 
   void run(const Call& call) const {
     sum_parameter_grads<T>(call, chunks, width, [&](Index chunk, Index, T* dscale, T* dbias) {
       run_chunk(chunk, dscale, dbias);
     });
+    const Index n = this->problems * width;
+    for (const char* name : {"dscale", "dbias"}) from_lane_order<In>(call.data<T>(name, n), n);
   }
 
   // Rows go in pairs, which halves the traffic to the parameters' gradients.
@@ -150,7 +166,7 @@ struct Backward : Rows<In, Out, Center> {
       mean[r] = this->mean[first + r];
       rstd[r] = this->options.inverse_deviation(var[first + r]);
     }
-    const auto sums = sum_vectors<T, 2 * R, 1>(n, [&](auto at, V* sums) {
+    const auto sums = sum_vectors<In, 2 * R, 1>(n, [&](auto at, V* sums) {
       const V gamma = at.load(scale);
       V to_scale = at.load(dscale), to_bias = Center ? at.load(dbias) : V{};
       for (int r = 0; r < R; ++r) {
@@ -176,8 +192,12 @@ struct Backward : Rows<In, Out, Center> {
   void input_grad(Index row, T mean, T rstd, Backflow<T> flow, const T* scale) const {
     const In *x = this->x + row * width, *dtotal = Residual ? this->dtotal + row * width : nullptr;
     const Out* const dy = this->dy + row * width;
-    In* const dx = this->dx + row * width;
-    for_vectors<T, 4>(width, [&](auto at) {
+    const Sink<In> dx = this->dx + row * width;
+    const Index ahead = std::max<Index>(2 * width, 1024);
+    for_vectors<In, 4>(width, [&](auto at) {
+      at.prefetch(x, ahead);
+      at.prefetch(dy, ahead);
+
       V grad = centred(at.load(x), mean) * flow.slope;
       if constexpr (Center) grad += flow.offset;
       grad += at.load(dy) * at.load(scale) * rstd;
@@ -189,7 +209,7 @@ struct Backward : Rows<In, Out, Center> {
   const Out* const dy;
   const In* const dtotal;
   const T *const mean, *const var;
-  In* const dx;
+  const Sink<In> dx;
 };
 
 template <class In, class Out, bool Center>
@@ -201,7 +221,7 @@ void run_pass(const Call& call) {
 }  // namespace
 
 void run_rows(const Call& call) {
-  call.with_types([&](auto x, auto y) {
+  call.with_types(call.sizes[2], [&](auto x, auto y) {
     NormOptions(call).center ? run_pass<decltype(x), decltype(y), true>(call)
                              : run_pass<decltype(x), decltype(y), false>(call);
   });

@@ -7,6 +7,8 @@ namespace jaxnorm {
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+// Bfloat16 that is walked two vectors at a time, as pairs.h describes.
+enum class PairedBFloat16 : uint16_t {};
 
 template <class Stored>
 using Wide = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
@@ -62,11 +64,12 @@ inline Floats load(const Float16* p) {
 inline Floats encode(float*, Floats v) { return v; }
 inline Vec<double> encode(double*, Vec<double> v) { return v; }
 
-// Adds half a unit in the last place and truncates. Unlike an integer addition, that keeps every
+// Adds half a unit in bfloat16's last place. Unlike an integer addition, that keeps every
 // NaN. Exact ties go away from zero; see round_to_even for where they matter.
-inline Halves encode(BFloat16*, Floats v) {
-  return upper_halves(as_words(v + as_floats(as_words(v) & 0xff800000) * 0x1p-8f));
+inline Words round_upper(Floats v) {
+  return as_words(v + as_floats(as_words(v) & 0xff800000) * 0x1p-8f);
 }
+inline Halves encode(BFloat16*, Floats v) { return upper_halves(round_upper(v)); }
 
 inline Halves encode(Float16*, Floats v) {
 #ifdef __F16C__
@@ -87,10 +90,43 @@ void store(Stored* p, Vec<Wide<Stored>> v) {
   write(p, encode(p, v));
 }
 
+// An array that is written once, from start to end. A streaming one is aligned to vectors, and
+// bypasses the caches: its lines need not be read first, and do not push the inputs out.
+template <class Stored>
+struct Sink {
+  Stored* data;
+  bool streaming;
+
+  Sink operator+(Index offset) const { return {data + offset, streaming}; }
+};
+
+template <class Stored, class Bytes>
+void write(Sink<Stored> sink, Bytes bytes) {
+#ifdef __AVX2__
+  if constexpr (sizeof bytes == 32) {  // narrower stores are slower when they stream
+    if (sink.streaming) {
+      return _mm256_stream_si256(reinterpret_cast<__m256i*>(sink.data), bit_cast<__m256i>(bytes));
+    }
+  }
+#endif
+  write(sink.data, bytes);
+}
+
+template <class Stored>
+void store(Sink<Stored> sink, Vec<Wide<Stored>> v) {
+  write(sink, encode(sink.data, v));
+}
+
+// Asks for the line `ahead` values after p, which may lie beyond the array.
+template <class Stored>
+void prefetch(const Stored* p, Index ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(p) + ahead * sizeof *p));
+}
+
 // Makes a store round as XLA does. For the sum of two bfloat16 values, which is often a tie.
 template <class Stored, class V>
 V round_to_even(V v) {
-  if constexpr (std::is_same_v<Stored, BFloat16>) {
+  if constexpr (std::is_same_v<Stored, BFloat16> || std::is_same_v<Stored, PairedBFloat16>) {
     const Words bits = as_words(v);
     return as_floats((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
   } else {

@@ -29,6 +29,9 @@ struct Threads {
     const auto work = [progress, tasks, body = &body](Index worker) {
       for (Index task; (task = progress->claimed++) < tasks; ++progress->finished) {
         (*body)(task, worker);
+#ifdef __AVX2__
+        _mm_sfence();  // streaming stores are not ordered by the counter
+#endif
       }
     };
     for (Index worker = 1; worker < workers(tasks); ++worker) {

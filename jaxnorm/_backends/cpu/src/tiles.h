@@ -33,8 +33,10 @@ struct Tile {
 };
 
 // Vectors run along `after`, within one channel. For channels-first arrays.
-template <class T>
+template <class In>
 struct PlaneWalker {
+  using T = Wide<In>;
+
   Index row_stride, after;
 
   template <int N, class Body>
@@ -42,7 +44,7 @@ struct PlaneWalker {
     std::fill_n(first, tile.channels, 0);
     std::fill_n(second, tile.channels, 0);
     for_runs<N>(tile, table, [&](Index channel, Index offset, Index n, const Vec<T>* k) {
-      const auto sums = sum_vectors<T, 2, 2>(n, [&](auto at, Vec<T>* sums) {
+      const auto sums = sum_vectors<In, 2, 2>(n, [&](auto at, Vec<T>* sums) {
         const auto [u, v] = body(at, offset, k);
         sums[0] += at.fresh(u);
         sums[1] += at.fresh(u) * at.fresh(v);
@@ -55,11 +57,11 @@ struct PlaneWalker {
   template <int N, class Body>
   HOT_LOOPS void map(Tile tile, Table<T> table, Body body) const {
     for_runs<N>(tile, table, [&](Index, Index offset, Index n, const Vec<T>* k) {
-      for_vectors<T, 2>(n, [&](auto at) { body(at, offset, k); });
+      for_vectors<In, 2>(n, [&](auto at) { body(at, offset, k); });
     });
   }
 
-  Index granule() const { return kLanes<T>; }
+  Index granule() const { return kIsPaired<In> ? kPair : kLanes<T>; }
 
  private:
   template <int N, class Visit>
@@ -78,8 +80,9 @@ struct PlaneWalker {
 
 // Vectors run across channels. For channels-last arrays, and those with a short `after`.
 // Where rows are narrow, `fold` of them make one line, to fill the vectors.
-template <class T>
+template <class In>
 struct LaneWalker {
+  using T = Wide<In>;
   static constexpr int kScratchArrays = kCoefficients + 2;
 
   Index row_stride, after, fold;
@@ -122,9 +125,8 @@ struct LaneWalker {
   template <int N, class Body>
   HOT_LOOPS void map(Tile tile, Table<T> table, Body body) const {
     table = by_lane<N>(tile, table);
-    for_lines<N, 2>(tile, table, [&](auto at, auto lines, Index offset, Index step, auto* k) {
-      for (int i = 0; i < lines.value; ++i) body(at, offset + i * step, k);
-    });
+    for_lines<N, 1>(tile, table,
+                    [&](auto at, auto, Index offset, Index, auto* k) { body(at, offset, k); });
   }
 
   Index granule() const { return after * fold; }
@@ -133,19 +135,25 @@ struct LaneWalker {
   T* array(int i) const { return scratch[worker * kScratchArrays + i]; }
 
   template <int N>
-  Table<T> by_lane(Tile tile, Table<T> table) const {
-    if (fold == 1 && after == 1) return table;
+  [[gnu::noinline]] Table<T> by_lane(Tile tile, Table<T> table) const {
+    if (fold == 1 && after == 1 && !kIsPaired<In>) return table;
     for (int i = 0; i < N; ++i) {
       T* lane = array(i);
       for (Index row = 0; row < fold; ++row) {
-        for (Index c = 0; c < tile.channels; ++c) lane = std::fill_n(lane, after, table[i][c]);
+        if (after == 1) {
+          lane = std::copy_n(table[i], tile.channels, lane);
+        } else {
+          for (Index c = 0; c < tile.channels; ++c) lane = std::fill_n(lane, after, table[i][c]);
+        }
       }
+      to_lane_order<In>(array(i), lane - array(i));
       table[i] = array(i);
     }
     return table;
   }
 
-  [[gnu::noinline]] void add_by_channel(Tile tile, const T* lanes, double* totals) const {
+  [[gnu::noinline]] void add_by_channel(Tile tile, T* lanes, double* totals) const {
+    from_lane_order<In>(lanes, fold * tile.channels * after);
     for (Index row = 0; row < fold; ++row, lanes += tile.channels * after) {
       for (Index i = 0; i < after; ++i) {
         for (Index c = 0; c < tile.channels; ++c) totals[c] += lanes[c * after + i];
@@ -160,14 +168,14 @@ struct LaneWalker {
     const Index rows_per_line = fold, stride = row_stride, end = tile.end / after;
     const auto sweep = [&](auto lines, Index row, Index n) {
       const Index offset = tile.offset + row * stride;
-      for_vectors<T>(n, [&](auto at) {
+      for_vectors<In, Together == 1 ? 4 : 1>(n, [&](auto at) {
         Vec<T> k[kCoefficients] = {};
         for (int i = 0; i < N; ++i) k[i] = at.load(table[i]);
         visit(at, lines, offset, step, k);
       });
     };
     Index row = tile.begin / after;
-    for (; row + Together * rows_per_line <= end; row += Together * rows_per_line) {
+    for (; Together > 1 && row + Together * rows_per_line <= end; row += Together * rows_per_line) {
       sweep(std::integral_constant<int, Together>{}, row, rows_per_line * lanes);
     }
     for (; row < end; row += rows_per_line) {
@@ -181,10 +189,11 @@ struct LaneWalker {
 // The one full pass is taken about the mean of 1/32 of the values. That lies within sqrt(32)
 // deviations of the mean whatever the data, so at most 5 bits cancel.
 template <class Walker, class In, class T>
-void measure_tile(const Walker& walker, Tile tile, const In* x, bool center, T* pilot, double* mean,
-                  double* var) {
+void measure_tile(const Walker& walker, Tile tile, const In* x, Index ahead, bool center, T* pilot,
+                  double* mean, double* var) {
   const auto sum_about_pilot = [&](Tile part) {
-    walker.template reduce<1>(part, {pilot}, mean, var, [x](auto at, Index offset, auto* k) {
+    walker.template reduce<1>(part, {pilot}, mean, var, [x, ahead](auto at, Index offset, auto* k) {
+      at.prefetch(x + offset, ahead);
       const Vec<T> d = at.load(x + offset) - k[kMean];
       return Terms<Vec<T>>{d, d};
     });

@@ -90,10 +90,22 @@ class Tiling {
     on_tiles(emit, true);
   }
 
-  template <class Body>
+  template <class In, class Body>
   void with_walker(Index worker, Body body) const {
-    by_lanes_ ? body(LaneWalker<T>{channels * after_, after_, fold_, lines_, worker})
-              : body(PlaneWalker<T>{channels * after_, after_});
+    by_lanes_ ? body(LaneWalker<In>{channels * after_, after_, fold_, lines_, worker})
+              : body(PlaneWalker<In>{channels * after_, after_});
+  }
+
+  // A common divisor of the starts and lengths of all runs of values that a walker visits.
+  Index common_run() const {
+    return by_lanes_ ? std::gcd(channels, unit_channels()) * after_
+                     : std::gcd(after_, chunk_length_);
+  }
+  // How far ahead to prefetch: a page or so along a contiguous run, or else to a coming row.
+  Index lookahead() const {
+    const Index stride = channels * after_, distance = 1024;
+    if (by_lanes_) return round_up(distance, 4 * fold_ * stride);
+    return positions == after_ || unit_channels() * after_ >= 4 * distance ? distance : stride;
   }
 
   T* pilot(Index worker) const { return pilots_[worker]; }
@@ -110,10 +122,10 @@ class Tiling {
     const Index lanes = width * after_;
     // Planes: long enough runs for the prefetcher, and enough work to be worth a task.
     if (!by_lanes_) {
-      return std::min(groups, std::max(ceil_div(1024, lanes), 8192 / (width * positions)));
+      return std::min(groups, std::max(ceil_div(4096, lanes), 8192 / (width * positions)));
     }
     // Lanes: few enough that their coefficients stay in the first-level cache.
-    const Index strips = ceil_div(groups * lanes, 512);
+    const Index strips = ceil_div(groups * lanes, 1024);
     const Index whole_lines = lanes >= 32 ? 1 : 32 / std::gcd<Index>(lanes, 32);
     return std::min(groups, round_up(ceil_div(groups, strips), whole_lines));
   }

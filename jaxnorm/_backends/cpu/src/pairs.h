@@ -1,0 +1,85 @@
+// A faster way through bfloat16 arrays whose runs are multiples of two vectors.
+//
+// A vector of words holds two vectors' worth of values. A shift gives the even ones as floats and
+// a mask the odd ones, and no shuffle is needed to load or to store. The price is that float
+// arrays that go with them must be in lane order: in each block, first the even values.
+#pragma once
+
+#include <algorithm>
+
+#include "storage.h"
+
+namespace jaxnorm {
+
+template <class Stored>
+constexpr bool kIsPaired = std::is_same_v<Stored, PairedBFloat16>;
+constexpr Index kPair = 2 * kLanes<float>;
+
+// What a loop body stored for the even values, until it has run on the odd ones too.
+struct Pending {
+  Words words[2];
+  int stored = 0, merged = 0;
+};
+
+// The cursor on the even or the odd values of the block at i.
+struct InPair {
+  Index i;
+  int slot;
+  Pending& pending;
+
+  bool odd() const { return slot % 2; }
+
+  Floats load(const float* p) const { return jaxnorm::load(p + i + odd() * kLanes<float>); }
+  void store(float* p, Floats v) const { jaxnorm::store(p + i + odd() * kLanes<float>, v); }
+
+  Floats load(const PairedBFloat16* p) const {
+    const Words both = read<Words>(p + i);
+    return as_floats(odd() ? both & 0xffff0000 : both << 16);
+  }
+
+  template <class Array>
+  void store(Array p, Floats v) const {
+    if (odd()) {
+      write(p + i, merge(pending.words[pending.merged++], round_upper(v)));
+    } else {
+      pending.words[pending.stored++] = round_upper(v) >> 16;
+    }
+  }
+
+  void prefetch(const PairedBFloat16* p, Index ahead) const {
+    if (slot % 4 == 0) jaxnorm::prefetch(p + i, ahead);
+  }
+  Floats fresh(Floats v) const { return v; }
+
+  static Words merge(Words lower, Words upper) {
+#ifdef __AVX2__
+    return bit_cast<Words>(
+        _mm256_blend_epi16(bit_cast<__m256i>(lower), bit_cast<__m256i>(upper), 0xaa));
+#else
+    return lower | (upper & 0xffff0000);
+#endif
+  }
+};
+
+// Puts n values into the lane order of `Stored`, or back. Does nothing unless that is paired.
+template <class Stored, bool Back = false, class T>
+void to_lane_order([[maybe_unused]] T* values, [[maybe_unused]] Index n) {
+  if constexpr (kIsPaired<Stored>) {
+    for (T* block = values; block < values + n; block += kPair) {
+      T old[kPair];
+      std::copy_n(block, kPair, old);
+#pragma GCC unroll 16
+      for (Index i = 0; i < kPair; ++i) {
+        const Index lane = i / 2 + i % 2 * kLanes<T>;
+        block[Back ? i : lane] = old[Back ? lane : i];
+      }
+    }
+  }
+}
+
+template <class Stored, class T>
+void from_lane_order(T* values, Index n) {
+  to_lane_order<Stored, true>(values, n);
+}
+
+}  // namespace jaxnorm
