@@ -40,8 +40,8 @@ struct Parameter {
   const T* operator[](Index problem) const { return data + problem * stride; }
 };
 
-// A result this large and its inputs do not fit in a typical last-level cache.
-constexpr Index kStreamingBytes = 6 << 20;
+// A call whose large buffers add up to this much would flush a typical last-level cache anyway.
+constexpr Index kStreamingBytes = 18 << 20;
 
 struct Call {
   std::vector<Buffer> buffers;
@@ -83,8 +83,10 @@ struct Call {
   Sink<T> sink(std::string_view name, Index run) const {
     const Index size = get("x").size;
     T* const start = data<T>(name, size);
+    Index traffic = 0;
+    for (const Buffer& buffer : buffers) traffic += buffer.size == size ? size * sizeof(T) : 0;
     const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * sizeof(T)) % 64 == 0;
-    return {start, aligned && size * Index(sizeof(T)) >= kStreamingBytes};
+    return {start, aligned && traffic >= kStreamingBytes};
   }
 
   template <class T>

@@ -5,7 +5,7 @@
 // arrays that go with them must be in lane order: in each block, first the even values.
 #pragma once
 
-#include <algorithm>
+#include <utility>
 
 #include "storage.h"
 
@@ -61,18 +61,29 @@ struct InPair {
   }
 };
 
-// Puts n values into the lane order of `Stored`, or back. Does nothing unless that is paired.
+// Where lane i of a block's first or second vector comes from, on the way to lane order or back.
+constexpr int source_lane(bool back, int second, int i) {
+  return back ? second * kLanes<float> / 2 + i / 2 + i % 2 * kLanes<float> : 2 * i + second;
+}
+
+template <bool Back, int Second, int... I>
+Floats reorder(Floats a, Floats b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, source_lane(Back, Second, I)...);
+#else
+  return __builtin_shuffle(a, b, Words{source_lane(Back, Second, I)...});
+#endif
+}
+
+// Puts n values into the lane order of `Stored`. Does nothing unless that is paired.
 template <class Stored, bool Back = false, class T>
 void to_lane_order([[maybe_unused]] T* values, [[maybe_unused]] Index n) {
   if constexpr (kIsPaired<Stored>) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
     for (T* block = values; block < values + n; block += kPair) {
-      T old[kPair];
-      std::copy_n(block, kPair, old);
-#pragma GCC unroll 16
-      for (Index i = 0; i < kPair; ++i) {
-        const Index lane = i / 2 + i % 2 * kLanes<T>;
-        block[Back ? i : lane] = old[Back ? lane : i];
-      }
+      const Floats a = load(block), b = load(block + kLanes<T>);
+      store(block, reorder<Back, 0>(a, b, lanes));
+      store(block + kLanes<T>, reorder<Back, 1>(a, b, lanes));
     }
   }
 }

@@ -68,12 +68,12 @@ struct Forward : Rows<In, Out, Center> {
       const Index count = std::min(block, end - first);
       if (residual) add_residual(first * width, count * width);
       T rstd[kMostRows];
-      for (Index i = 0, row = first; i < count; ++i, ++row) {
+      for (Index row = first; row < first + count; ++row) {
         const Moments moments = measure(source + row * width);
         mean[row] = moments.mean;
         var[row] = moments.var;
-        rstd[i] = this->options.inverse_deviation(T(moments.var));
       }
+      for (Index i = 0; i < count; ++i) rstd[i] = this->options.inverse_deviation(var[first + i]);
       for (Index i = 0, row = first; i < count; ++i, ++row) {
         apply(source + row * width, y + row * width, mean[row], rstd[i], this->scale[problem],
               bias[problem]);
@@ -94,7 +94,7 @@ struct Forward : Rows<In, Out, Center> {
     const AtEnd<T> start{std::min(width, kLanes<T>), 0};
     T pilot = Center ? start.load(reinterpret_cast<const Plain*>(row))[0] : 0;
     for (bool last = !Center;; last = true) {
-      const auto sums = sum_vectors<In, 2, 4>(width, [&](auto at, auto* sums) {
+      const auto sums = sum_vectors<In, 2, kIsPaired<In> ? 2 : 4>(width, [&](auto at, auto* sums) {
         const auto d = at.fresh(centred(at.load(row), pilot));
         if constexpr (Center) sums[0] += d;
         sums[1] += d * d;

@@ -155,8 +155,11 @@ struct LaneWalker {
   [[gnu::noinline]] void add_by_channel(Tile tile, T* lanes, double* totals) const {
     from_lane_order<In>(lanes, fold * tile.channels * after);
     for (Index row = 0; row < fold; ++row, lanes += tile.channels * after) {
-      for (Index i = 0; i < after; ++i) {
-        for (Index c = 0; c < tile.channels; ++c) totals[c] += lanes[c * after + i];
+      if (after == 1) {
+        for (Index c = 0; c < tile.channels; ++c) totals[c] += lanes[c];
+      } else {
+        for (Index c = 0; c < tile.channels; ++c)
+          totals[c] = std::accumulate(lanes + c * after, lanes + (c + 1) * after, totals[c]);
       }
     }
   }
