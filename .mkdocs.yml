@@ -7,6 +7,7 @@ theme:
   palette:
     primary: teal
   features: [content.code.copy, navigation.sections]
+extra_css: [assets/tables.css]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
 validation:
   omitted_files: warn
