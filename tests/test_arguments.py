@@ -149,3 +149,8 @@ def test_a_wider_residual_keeps_its_precision(backend):
     assert (y.dtype, total.dtype) == (x.dtype, residual.dtype)
     exact = reference.wide(x) + reference.wide(residual)
     assert_close((y, total), (exact / np.sqrt(np.mean(exact**2, -1, keepdims=True)), exact))
+
+
+def test_a_weakly_typed_stream_keeps_its_precision():
+    y, total = jaxnorm.add_layer_norm(jax.numpy.full(2, 1000.5), np.array([0, 1], "bfloat16"))
+    assert_close((y, total), (np.array([-1, 1]), np.array([1000.5, 1001.5])), 1e-5)

@@ -137,6 +137,13 @@ def test_padding_does_not_reach_parameter_gradients(training):
     assert_close(padded, step(column(1, 3), column(1, 2), None))
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_padding_does_not_overflow_half_precision(training):
+    x, stats = column(0, 0.01, 500, dtype="float16"), FRESH._replace(var=FRESH.var * 0)
+    y, _ = batch_norm(x, stats=stats, training=training, mask=x < 1)
+    assert_close(y, column(-0.845, 0.845, 0) if training else column(0, 3.163, 0))
+
+
 @pytest.mark.parametrize("dtype", [bool, "float32", "int32"])
 def test_masks_broadcast(dtype):
     x, mask = draw(0, (1, 3, 4)), np.array([1, 0, 1], dtype).reshape(1, 3, 1)

@@ -83,6 +83,15 @@ def test_state_keeps_its_sharding(kind, x_spec, state_spec):
 
 
 @both_meshes
+@pytest.mark.parametrize("shape", [(256, 8), (128, 6, 6, 8)], ids=str)
+def test_no_example_of_a_large_batch_moves(kind, shape):
+    mesh = make_mesh(kind)
+    args = place(mesh, inputs(shape=shape), (P("i"), P(), P()))
+    with jax.set_mesh(mesh):
+        assert compile_and_run(value_and_grads(OURS["batch"]), *args)[1].keys() == {"all-reduce"}
+
+
+@both_meshes
 def test_vmap_over_a_sharded_axis(kind):
     mesh, (x, scale, bias) = make_mesh(kind), inputs()
     args = place(mesh, (x, scale, bias), (P("i"), P(), P()))
@@ -144,14 +153,26 @@ def test_one_collective_each_way(name, backend):
         assert found == {"all-reduce": count}
 
 
-def test_second_derivatives_under_shard_map(kernels):
-    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"))
-    layer = jax.shard_map(partial(OURS["renorm"], axis_name="i"), mesh=make_mesh(), **specs)
+@pytest.mark.parametrize("how", ["shard_map", "vmap"])
+def test_second_derivatives_over_two_mapped_axes(how, kernels, x64):
+    shard, both = partial(OURS["renorm"], axis_name=("i", "j")), P(("i", "j"))
+
+    @jax.jit
+    def layer(x, scale, bias):
+        if how == "shard_map":
+            mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Auto,) * 2)
+            return jax.shard_map(shard, mesh=mesh, in_specs=(both, P(), P()), out_specs=both)(
+                x, scale, bias
+            )
+        inner = jax.vmap(lambda x: shard(x, scale, bias), axis_name="j")
+        return jax.vmap(inner, axis_name="i")(x.reshape(2, 2, 2, 3, 8)).reshape(x.shape)
 
     def penalty_grads(f):
-        return quick_jit(value_and_grads(lambda *args: value_and_grads(f)(*args)[1][0]))(*inputs())
+        return quick_jit(value_and_grads(lambda *args: value_and_grads(f)(*args)[1][0]))(
+            *inputs(dtype="float64")
+        )
 
-    assert_close(penalty_grads(layer), penalty_grads(PLAIN["renorm"]), 1e-4)
+    assert_close(penalty_grads(layer), penalty_grads(PLAIN["renorm"]), 1e-9)
 
 
 def across(how, function, *stacked):
@@ -191,6 +212,26 @@ def test_index_groups(how, groups, backend):
             assert_close(
                 jax.tree.map(lambda a, n=shard: np.asarray(a)[n], actual), (y[i], dx[i], stats)
             )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(axis_index_groups=[[0, 1], [2, 3]]), dict(virtual_batch_size=4)], ids=str
+)
+@pytest.mark.parametrize("how", ["vmap", "replicated"])
+def test_gradient_from_outside_the_mapped_axis(options, how, kernels):
+    xs, scale, bias = inputs(shape=(4, 2, 3, 8))
+    layer = partial(OURS["batch"], axis_name="i", **options)
+    if how == "vmap":
+        mapped = jax.jit(jax.vmap(jax.checkpoint(jax.jit(layer)), (0, None, None), axis_name="i"))
+    else:
+        xs, mapped = xs[0], jax.shard_map(layer, mesh=make_mesh(), in_specs=P(), out_specs=P("i"))
+
+    def whole(xs, scale, bias):
+        batch = xs if how == "vmap" else jnp.tile(xs, (4, 1, 1))
+        parts = batch.reshape(2 if options else 1, -1, 3, 8)
+        return jax.vmap(PLAIN["batch"], (0, None, None))(parts, scale, bias)
+
+    assert_close(*(quick_jit(value_and_grads(f))(xs, scale, bias) for f in (mapped, whole)))
 
 
 def one_channel(x, mask=None, **options):
@@ -262,3 +303,11 @@ def test_ghost_batches_on_any_mesh(size, how, kernels):
     assert_close(actual, want)
     if size != 4 or how == "shard_map":  # XLA cannot split 6 ghost batches over 4 devices
         assert "all-gather" not in found
+
+
+def test_pmap_keeps_the_kernels(kernels):
+    xs, scale, bias = inputs(shape=(4, 2, 3, 8))
+    step = jax.pmap(
+        value_and_grads(partial(OURS["batch"], axis_name="i")), "i", in_axes=(0, None, None)
+    )
+    assert step.lower(xs, scale, bias).as_text().count("@jaxnorm(") == 4

@@ -167,9 +167,9 @@ class Checker:
     def sync(self, axis_name: Hashable | None, groups: IndexGroups | None) -> Sync | None:
         if axis_name is None:
             return None
-        axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        names = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
         try:
-            shards = list(range(lax.axis_size(axis_name)))
+            shards = list(range(lax.axis_size(names)))
         except NameError as error:
             raise self.error(
                 f"axis_name={axis_name!r} is not a mapped axis here. Call the layer under "
@@ -182,4 +182,4 @@ class Checker:
                 f"axis_index_groups is {groups}, but must name each of the {len(shards)} shards "
                 f"of {axis_name!r} exactly once."
             )
-        return Sync(axis_name, tuple(tuple(map(int, group)) for group in groups))
+        return Sync(names, tuple(tuple(map(int, group)) for group in groups))

@@ -24,9 +24,18 @@ class Sync:
     a group stand in line, and each run of `pieces` of them is one ghost batch.
     """
 
-    axis_name: Hashable
+    axis_name: tuple[Hashable, ...]
     groups: tuple[tuple[int, ...], ...]
     pieces: int | None = None
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every shard normalizes with the same statistics."""
+        return self.pieces is None and len(self.groups) == 1
+
+    def spans_devices(self) -> bool:
+        """Whether the axes are all those of `shard_map` or `pmap`, rather than of `vmap`."""
+        return set(self.axis_name) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _table(sync: Sync, values: Array) -> Array:
@@ -72,7 +81,7 @@ def merge_moments(sync: Sync, local: Moments) -> tuple[Moments, Moments]:
 def merge_sums(sync: Sync, *local: Array) -> tuple[Array, ...]:
     """Adds up arrays of the statistics' shape over the shards that share each statistic."""
     sums = jnp.stack(local, axis=-1)
-    if sync.pieces is None and len(sync.groups) == 1:
+    if sync.is_uniform:
         sums = lax.psum(sums, sync.axis_name)
     elif sync.pieces is None:
         sums = _table(sync, sums).sum(0)

@@ -18,6 +18,7 @@ from jaxnorm._backends.spec import Spec, WindowSpec
 from jaxnorm._core.collectives import Sync, merge_moments, merge_sums
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments
+from jaxnorm._core.operands import clean_overflow, clean_padding
 from jaxnorm._core.primitive import run
 from jaxnorm._core.routing import Route
 
@@ -110,11 +111,15 @@ def normalize(plan: Plan, inputs: Inputs) -> Outputs:
     """Normalizes `x` by its own mean and variance."""
     if jnp.iscomplexobj(inputs.x):  # the hand-derived gradient is for real numbers
         plan = replace(plan, route=replace(plan.route, requested="autodiff"))
-    if plan.route.requested == "autodiff":
-        outputs = _forward(plan, inputs)[0]
+    inputs, sync = inputs._replace(x=clean_padding(inputs.x, inputs.mask)), plan.sync
+    # JAX may trace a custom_vjp's passes after vmap has returned, when its axis has no name.
+    if plan.route.requested == "autodiff" or (sync and not sync.spans_devices()):
+        y, total, moments = _forward(plan, inputs)[0]
     else:
-        outputs = _normalize(plan, vary_together(inputs))
-    return outputs._replace(moments=lax.stop_gradient(outputs.moments))
+        # Where shards get different statistics, even a replicated x has a gradient that varies.
+        index = lax.axis_index(sync.axis_name) if sync and not sync.is_uniform else None
+        y, total, moments = _normalize(plan, vary_together((inputs, index))[0])
+    return Outputs(clean_overflow(y, inputs.mask), total, lax.stop_gradient(moments))
 
 
 def _lrn_forward(route: Route, spec: WindowSpec, x: Array) -> tuple[Array, Array]:

@@ -29,6 +29,11 @@ def clean_padding(x: Array, mask: Array | None) -> Array:
     return jnp.where(mask | harmless, x, jnp.zeros((), x.dtype))
 
 
+def clean_overflow(y: Array, mask: Array | None) -> Array:
+    """Zeroes padding that was harmless in `x`, but that normalizes to more than float16 holds."""
+    return clean_padding(y, mask) if y.dtype == jnp.float16 else y
+
+
 def split_axis(array: Array, axis: int, outer: int, inner: int) -> Array:
     """Splits `axis` in two. An axis of size 1, which broadcasts, becomes two of size 1."""
     sizes = (1, 1) if array.shape[axis] == 1 else (outer, inner)

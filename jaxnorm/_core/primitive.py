@@ -72,14 +72,14 @@ def _result_types(*operands: Any, task: _Task) -> Any:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: _Task) -> Any:
-    """Only derivatives of second and higher order come here."""
+    """For derivatives above the first, and for statistics shared along a `vmap`'s axis."""
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def function(*values: Array) -> list[Array]:
         moved = dict(zip(moving, values, strict=True))
         return task.on("xla", *(moved.get(i, primal) for i, primal in enumerate(primals)))
 
-    task.route.report("xla", "derivatives above the first differentiate the XLA formulas")
+    task.route.report("xla", "this derivative is taken of the XLA formulas")
     return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 

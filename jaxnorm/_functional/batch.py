@@ -15,7 +15,7 @@ from jaxnorm._backends.spec import Activation, Spec, working_dtype
 from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant, check_scalar
 from jaxnorm._core.gradients import Inputs, Plan, normalize
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.operands import clean_padding, spread
+from jaxnorm._core.operands import clean_overflow, clean_padding, spread
 from jaxnorm._core.routing import route
 from jaxnorm._functional import renorm
 from jaxnorm._functional.ghosts import check_ghost_size, split_batch
@@ -163,7 +163,7 @@ def _evaluate(spec: Spec, inputs: Inputs, stats: RunningStats) -> Array:
     x = x.astype(working_dtype(x.dtype, stats.mean.dtype))
     per_feature = (stats.mean, stats.var, inputs.scale, inputs.bias)
     mean, var, scale, bias = jax.tree.map(partial(spread, spec, x), per_feature)
-    return xla.apply(spec, x, mean, var.real, scale, bias)[0]
+    return clean_overflow(xla.apply(spec, x, mean, var.real, scale, bias)[0], inputs.mask)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -182,7 +182,7 @@ def _train(
         bias = jnp.zeros(stats.var.shape) if bias is None else bias
     per_feature = jax.tree.map(partial(spread, plan.spec, x), (scale, bias, stats.mean, stats.var))
     scale, bias, mean, var = jax.tree.map(lambda array: array[None], per_feature)
-    plan, inputs = split_batch(plan, Inputs(clean_padding(x, mask), mask=mask), ghost_size)
+    plan, inputs = split_batch(plan, Inputs(x, mask=mask), ghost_size)
     # Each ghost batch gets its own copy of the parameters, for renorm to correct.
     shape = plan.spec.params_shape(inputs.x.shape)
     scale, bias = jax.tree.map(lambda array: jnp.broadcast_to(array, shape), (scale, bias))

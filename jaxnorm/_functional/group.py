@@ -12,7 +12,7 @@ from jaxnorm._backends.spec import Activation, Spec
 from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant, check_integer
 from jaxnorm._core.gradients import Inputs, Plan, normalize
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.operands import clean_padding, split_axis, spread
+from jaxnorm._core.operands import split_axis, spread
 from jaxnorm._core.routing import route
 from jaxnorm._functional.layer import checked_call
 
@@ -78,7 +78,7 @@ def _in_groups(plan: Plan, num_groups: int, inputs: Inputs) -> Array:
     """Splits the channel axis into (groups, width), and reduces over the width."""
     x, scale, bias, mask, *_ = inputs
     spec, (channel,) = plan.spec, plan.spec.features
-    inputs = Inputs(clean_padding(x, mask), spread(spec, x, scale), spread(spec, x, bias), mask)
+    inputs = Inputs(x, spread(spec, x, scale), spread(spec, x, bias), mask)
     width = x.shape[channel] // num_groups
     inputs = jax.tree.map(lambda array: split_axis(array, channel, num_groups, width), inputs)
     reduced = tuple(axis + (axis >= channel) for axis in spec.reduced)

@@ -12,7 +12,7 @@ from jaxnorm._backends.spec import Spec
 from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant
 from jaxnorm._core.gradients import Inputs, Plan, normalize
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.operands import clean_padding, spread
+from jaxnorm._core.operands import spread
 from jaxnorm._core.routing import route
 
 
@@ -178,8 +178,9 @@ def _compute(plan: Plan, inputs: Inputs) -> tuple[Array, Array | None]:
     total = None
     if residual is not None and (residual.dtype != x.dtype or mask is not None or plan.sync):
         with jax.numpy_dtype_promotion("standard"):
-            x = total = x + residual
+            dtype = jnp.promote_types(x.dtype, residual.dtype)  # even if one is weakly typed
+        x = total = x.astype(dtype) + residual.astype(dtype)
         residual = None
     scale, bias = spread(plan.spec, x, scale), spread(plan.spec, x, bias)
-    outputs = normalize(plan, Inputs(clean_padding(x, mask), scale, bias, mask, residual))
+    outputs = normalize(plan, Inputs(x, scale, bias, mask, residual))
     return outputs.y, total if residual is None else outputs.total

@@ -67,7 +67,8 @@ def renorm_schedule(
     def ramp(name: str, closed: float, limit: float, end: int) -> Array:
         limit = check_constant(layer, name, limit, low=closed)
         duration = check_constant(layer, f"{name}_step", end, low=warmup_steps) - start
-        opening = jnp.where(elapsed > 0, closed + (limit - closed) * (elapsed / duration), closed)
+        opened = closed + (limit - closed) * (elapsed / (duration or 1))
+        opening = jnp.where(elapsed > 0, opened, closed)
         return jnp.where(elapsed >= duration, limit, opening)
 
     return ramp("rmax", 1.0, rmax, rmax_step), ramp("dmax", 0.0, dmax, dmax_step)

@@ -98,7 +98,10 @@ def test_batch(seed, shape, dtype, out, axis):
         if seed % 2:
             return jaxnorm.batch_norm(x, scale, bias, stats, **options)[0]
         shard = partial(jaxnorm.batch_norm, stats=stats, axis_name="i", **options)
-        return jax.vmap(shard, (0, None, None), axis_name="i")(x[None], scale, bias)[0][0]
+        mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
+        return jax.shard_map(shard, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(x, scale, bias)[
+            0
+        ]
 
     expected = reference.normalize(
         x, scale, bias, dy, [0, 3 - axis], [axis], EPSILON, True, activation

@@ -29,6 +29,11 @@ def count(spec: Spec, x: Array, mask: Array | None = None) -> Array:
     return jnp.broadcast_to(total, spec.stats_shape(x.shape))
 
 
+def _batch_axis(spec: Spec, x: Array) -> int | None:
+    """The axis that meshes usually split. Those of `vmap` and of ghost batches come before it."""
+    return next((axis for axis in range(x.ndim) if axis not in spec.features), None)
+
+
 def _first_stage(shape: Shape, axes: Axes) -> tuple[int, int] | None:
     """Where a first stage starts: one of `axes`, and the number of runs to cut it into."""
     size = math.prod(shape)
@@ -57,8 +62,7 @@ def sum_by_feature(spec: Spec, values: Array) -> Array:
     shape = values.shape
     axes = tuple(axis for axis in spec.reduced if axis not in spec.features)
     # The batch waits for the second stage, or a mesh would have to exchange the first's results.
-    batch = next((axis for axis in range(values.ndim) if axis not in spec.features), None)
-    early = tuple(axis for axis in axes if axis != batch)
+    early = tuple(axis for axis in axes if axis != _batch_axis(spec, values))
     if values.ndim - 1 not in axes and (stage := _first_stage(shape, early)):
         start, runs = stage
         cut = values.reshape(*shape[:start], runs, shape[start] // runs, *shape[start + 1 :])
@@ -82,8 +86,8 @@ def sample(spec: Spec, x: Array, mask: Array | None) -> Array:
     share = 1 if mask is not None else _PILOT_SHARE  # a corner might be all padding
     for axis in spec.reduced:
         size = x.shape[axis]
-        # Axis 0 is the one that meshes split, and slicing it would move data between devices.
-        if axis > 0 and isinstance(size, int) and size > 1:
+        # A slice of the batch would move examples between devices.
+        if axis != _batch_axis(spec, x) and isinstance(size, int) and size > 1:
             kept = math.ceil(size / share)
             x = lax.slice_in_dim(x, 0, kept, axis=axis)
             share = share * kept // size
