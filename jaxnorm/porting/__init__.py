@@ -5,8 +5,9 @@ our layers takes the source's arguments and returns our options. `variables` rea
 a checkpoint.
 
 The options suit both the function and the module, unless an argument asks for what only a
-module has: no scale or bias, an initial value or a parameter dtype. They hold `axis` only if the
-source has an argument for the layout. Otherwise, add `axis=1` for channels-first input.
+module has: no scale or bias, an initial value, a parameter dtype or frozen statistics. They hold
+`axis` only if the source has an argument for the layout. Otherwise, add `axis=1` for
+channels-first input.
 
 Example:
     ```python

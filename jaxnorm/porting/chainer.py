@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxnorm._core.checks import check_integer
-from jaxnorm.porting import _shared
-from jaxnorm.porting._shared import Options, Variables
+from jaxnorm.porting import _checkpoint, _options
+from jaxnorm.porting._checkpoint import CountFor, Naming, Variables
+from jaxnorm.porting._options import Options
 
 __all__ = [
     "batch_norm",
@@ -40,14 +41,15 @@ def batch_norm(
     of the input. That follows from `size`. Without `size`, the input is taken to have the lowest
     rank that leaves a feature axis: `(0, 2, 3)` gives 1 and `(0, 1, 2)` gives 3.
     """
+    where = "porting.chainer.batch_norm"
     options: Options = {"momentum": decay, "epsilon": eps, "unbiased": True}
-    count = _shared.count_axes("porting.chainer.batch_norm", "size", size)
+    count = _options.count_axes(where, "size", size)
     if axis is not None:
         options["axis"] = _feature_axes(axis, None if size is None else count)
-    return options | _shared.module_options(
+    options |= _options.dtype_options(where, dtype)
+    return options | _options.module_options(
         use_gamma,
         use_beta,
-        dtype,
         scale=initial_gamma,
         bias=initial_beta,
         mean=initial_avg_mean,
@@ -74,9 +76,19 @@ def batch_renorm(
     `initial_avg_mean` and `initial_avg_var` set what their names say. Chainer 7.8 misplaces
     them: it drops the first and starts the mean at the second.
     """
-    given = dict(locals())
-    limits = {name: given.pop(name) for name in ("rmax", "dmax")}
-    return batch_norm(**given) | limits
+    options = batch_norm(
+        size=size,
+        decay=decay,
+        eps=eps,
+        dtype=dtype,
+        use_gamma=use_gamma,
+        use_beta=use_beta,
+        initial_gamma=initial_gamma,
+        initial_beta=initial_beta,
+        initial_avg_mean=initial_avg_mean,
+        initial_avg_var=initial_avg_var,
+    )
+    return options | {"rmax": rmax, "dmax": dmax}
 
 
 def layer_norm(
@@ -86,8 +98,8 @@ def layer_norm(
     initial_beta: Any = None,
 ) -> Options:
     """The options for `LayerNormalization`. For Chainer's function, pass its `eps=1e-5`."""
-    _shared.count_axes("porting.chainer.layer_norm", "size", size)
-    return {"epsilon": eps} | _shared.module_options(scale=initial_gamma, bias=initial_beta)
+    _options.count_axes("porting.chainer.layer_norm", "size", size)
+    return {"epsilon": eps} | _options.module_options(scale=initial_gamma, bias=initial_beta)
 
 
 def group_norm(
@@ -98,8 +110,8 @@ def group_norm(
     initial_beta: Any = None,
 ) -> Options:
     """The options for `GroupNormalization`."""
-    _shared.count_axes("porting.chainer.group_norm", "size", size)
-    initial = _shared.module_options(scale=initial_gamma, bias=initial_beta)
+    _options.count_axes("porting.chainer.group_norm", "size", size)
+    initial = _options.module_options(scale=initial_gamma, bias=initial_beta)
     return {"num_groups": groups, "epsilon": eps} | initial
 
 
@@ -110,16 +122,33 @@ def local_response_norm(
     return {"size": n, "k": k, "alpha": alpha, "beta": beta}
 
 
-def variables(weights: Any, prefix: str = "") -> Variables:
+def variables(
+    weights: Any,
+    prefix: str = "",
+    *,
+    count_for: CountFor | None = None,
+    shape: int | Sequence[int] | None = None,
+    ignore: str | Sequence[str] = (),
+) -> Variables:
     """One link of a checkpoint, as `porting.torch.variables` returns it.
 
     Args:
-        weights: What `numpy.load` gives for a file from `save_npz`.
+        weights: What `numpy.load` gives for a file from `save_npz`, or `h5py.File` for one from
+            `save_hdf5`.
         prefix: The link's path, such as `"block/0"`.
+        count_for: Carries `N` over, so that `finetune=True` continues its average. It names who
+            will read the count: `"linen"`, `"nnx"` or `"function"`.
+        shape: As for `porting.torch.variables`.
+        ignore: Likewise.
     """
-    naming = _shared.keys_under(prefix, "/", "gamma", "beta", "avg_mean", "avg_var")
-    relative = {ours: key.removeprefix("/") for ours, key in naming.items()}  # as save_npz writes
-    return _shared.read_layer("porting.chainer.variables", weights, [naming, relative])
+    where = "porting.chainer.variables"
+    names = ("gamma", "beta", "avg_mean", "avg_var")
+    namings = [Naming.under(prefix, "/", *names)]
+    namings.append(Naming.under(prefix.removeprefix("/"), "/", *names))  # as save_npz writes
+    tensors = _checkpoint.open_tensors(where, weights)
+    naming = _checkpoint.find_layer(where, tensors, namings, spare=["N"], ignore=ignore)
+    layer = _checkpoint.read_layer(where, tensors, naming, shape)
+    return _checkpoint.with_count(where, layer, tensors, naming.start + "N", count_for)
 
 
 def _feature_axes(axis: int | Sequence[int], count: int | None) -> int | tuple[int, ...]:

@@ -1,16 +1,19 @@
 """The layers of Keras 3, whose `axis` means what ours does.
 
-An initializer is `"zeros"`, `"ones"`, a number, an array or a JAX initializer. Regularizers and
-constraints belong to the loss and the optimizer in JAX, so they are not accepted.
+Each function takes the constructor's arguments, or `**layer.get_config()`. An initializer is one
+of Keras's constant ones, a number, an array or a JAX initializer. Regularizers and constraints
+belong to the loss and the optimizer in JAX, so they must be `None`.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from jaxnorm._core.checks import check_constant
-from jaxnorm.porting import _shared
-from jaxnorm.porting._shared import Options, Variables
+from jaxnorm.porting import _checkpoint, _keras_config, _keras_weights, _options
+from jaxnorm.porting._checkpoint import Variables
+from jaxnorm.porting._options import Options
 
 __all__ = ["batch_norm", "batch_renorm", "group_norm", "layer_norm", "rms_norm", "variables"]
 
@@ -25,21 +28,43 @@ def batch_norm(
     gamma_initializer: Any = "ones",
     moving_mean_initializer: Any = "zeros",
     moving_variance_initializer: Any = "ones",
+    *,
+    renorm: bool = False,
+    renorm_clipping: Mapping[str, float | None] | None = None,
+    renorm_momentum: float = 0.99,
+    synchronized: bool = False,
+    trainable: bool = True,
+    **config: Any,
 ) -> Options:
-    """The options for `BatchNormalization`, whose running variance is biased."""
-    options = {"axis": axis, "momentum": momentum, "epsilon": epsilon, "unbiased": False}
-    return options | _module_options(
+    """The options for `BatchNormalization`, whose running variance is biased.
+
+    With `renorm=True` they are for our `BatchRenorm`; see `batch_renorm`. `trainable=False`
+    becomes the module's `frozen=True`. `synchronized` adds nothing: under `jit` our statistics
+    span a sharded batch, and under `shard_map` or `pmap` you add `axis_name`.
+    """
+    where = "porting.keras.batch_norm"
+    options = {"axis": _hashable(axis), "momentum": momentum, "epsilon": epsilon, "unbiased": False}
+    if renorm:
+        options |= _renorm_limits(renorm_clipping)
+    if not trainable:
+        options["frozen"] = True
+    initial = partial(_keras_config.initial_value, where)
+    options |= _options.module_options(
         scale,
         center,
-        scale=gamma_initializer,
-        bias=beta_initializer,
-        mean=moving_mean_initializer,
-        var=moving_variance_initializer,
+        scale=initial("gamma_initializer", gamma_initializer),
+        bias=initial("beta_initializer", beta_initializer),
+        mean=initial("moving_mean_initializer", moving_mean_initializer),
+        var=initial("moving_variance_initializer", moving_variance_initializer),
     )
+    return options | _keras_config.common_options(where, config)
 
 
 def batch_renorm(
-    *args: Any, renorm_clipping: Mapping[str, float] | None = None, **kwargs: Any
+    *args: Any,
+    renorm_clipping: Mapping[str, float | None] | None = None,
+    renorm: bool = True,
+    **kwargs: Any,
 ) -> Options:
     """The options for `BatchNormalization(renorm=True)`.
 
@@ -49,20 +74,14 @@ def batch_renorm(
     Args:
         *args: Those of `batch_norm`.
         renorm_clipping: The limits `rmax`, `rmin` and `dmax`. One that is absent is open.
+        renorm: If false, the limits are closed, which is batch norm.
         **kwargs: Those of `batch_norm`.
 
     Raises:
         ValueError: Unless `rmin` is `1 / rmax`, as it is in our layer.
     """
-    where = "porting.keras.batch_renorm"
-    limits = {"rmax": math.inf, "rmin": 0.0, "dmax": math.inf, **(renorm_clipping or {})}
-    rmax, rmin = check_constant(where, "rmax", limits["rmax"], low=1), limits["rmin"]
-    if len(limits) > 3 or not math.isclose(rmin, 1 / rmax, rel_tol=1e-6):
-        raise ValueError(
-            f"{where}: renorm_clipping is {renorm_clipping}, but may hold only rmax, rmin and "
-            f"dmax, and rmin must be 1 / rmax = {1 / rmax}."
-        )
-    return batch_norm(*args, **kwargs) | {"rmax": rmax, "dmax": limits["dmax"]}
+    limits = _renorm_limits(renorm_clipping) if renorm else {"rmax": 1.0, "dmax": 0.0}
+    return batch_norm(*args, **kwargs) | limits
 
 
 def layer_norm(
@@ -72,55 +91,112 @@ def layer_norm(
     scale: bool = True,
     beta_initializer: Any = "zeros",
     gamma_initializer: Any = "ones",
+    *,
+    rms_scaling: bool = False,
+    **config: Any,
 ) -> Options:
-    """The options for `LayerNormalization`."""
-    module = _module_options(scale, center, scale=gamma_initializer, bias=beta_initializer)
-    return {"axis": _hashable(axis), "epsilon": epsilon} | module
+    """The options for `LayerNormalization`.
+
+    Raises:
+        ValueError: If `rms_scaling` is true. Despite its name, that is not RMS norm.
+    """
+    where = "porting.keras.layer_norm"
+    if rms_scaling:
+        raise ValueError(
+            f"{where}: rms_scaling=True divides x by its deviation without centring it, which "
+            "none of our layers does. Write x * gamma / sqrt(x.var(axis, keepdims=True) + epsilon)."
+        )
+    module = _affine(where, scale, center, gamma_initializer, beta_initializer)
+    options = {"axis": _hashable(axis), "epsilon": epsilon} | module
+    return options | _keras_config.common_options(where, config)
 
 
-def rms_norm(axis: int | Sequence[int] = -1, epsilon: float = 1e-6) -> Options:
+def rms_norm(axis: int | Sequence[int] = -1, epsilon: float = 1e-6, **config: Any) -> Options:
     """The options for `RMSNormalization`."""
-    return {"axis": _hashable(axis), "epsilon": epsilon}
+    options = {"axis": _hashable(axis), "epsilon": epsilon}
+    return options | _keras_config.common_options("porting.keras.rms_norm", config)
 
 
-def group_norm(groups: int = 32, *args: Any, **kwargs: Any) -> Options:
-    """The options for `GroupNormalization`. The other arguments are those of `layer_norm`.
+def group_norm(
+    groups: int = 32,
+    axis: int = -1,
+    epsilon: float = 1e-3,
+    center: bool = True,
+    scale: bool = True,
+    beta_initializer: Any = "zeros",
+    gamma_initializer: Any = "ones",
+    **config: Any,
+) -> Options:
+    """The options for `GroupNormalization`.
 
     `groups=-1`, a group for each channel, suits only the module. The function for that is
     `instance_norm`.
     """
+    where = "porting.keras.group_norm"
     count = {"num_groups": None, "group_size": 1} if groups == -1 else {"num_groups": groups}
-    return layer_norm(*args, **kwargs) | count
+    module = _affine(where, scale, center, gamma_initializer, beta_initializer)
+    options = {"axis": _hashable(axis), "epsilon": epsilon} | count | module
+    return options | _keras_config.common_options(where, config)
 
 
-def variables(weights: Any, prefix: str = "") -> Variables:
+def variables(
+    weights: Any,
+    prefix: str = "",
+    *,
+    center: bool | None = None,
+    scale: bool | None = None,
+    shape: int | Sequence[int] | None = None,
+    ignore: str | Sequence[str] = (),
+) -> Variables:
     """One layer of a model, as `porting.torch.variables` returns it.
 
+    Pass the layer where you have it. Paths repeat when sub-models reuse a name, and a dict made
+    from them keeps only the last such layer.
+
     Args:
-        weights: Arrays by path: `{weight.path: weight for weight in model.weights}`. Keras 2's
-            names, which end in `:0`, work too.
-        prefix: The layer's path, such as `"sequential/batch_normalization"`.
+        weights: A layer, its `weights` or its `get_weights()`. Or a model, an open `.weights.h5`
+            file or arrays by path, with a `prefix`. Keras 2's names, which end in `:0`, work too.
+        prefix: The layer's path, such as `"layers/batch_normalization"`. In an open file, the
+            layer's name will do if no other has it.
+        center: The layer's argument. It matters only where the arrays are numbered, as in a
+            `.weights.h5` file, and their number does not say which is which.
+        scale: Likewise.
+        shape: As for `porting.torch.variables`.
+        ignore: Likewise.
+
+    Raises:
+        ValueError: If several layers fit `prefix`, or several layouts fit the numbered arrays.
     """
-    names = ("beta", "moving_mean", "moving_variance")
-    namings = [
-        _shared.keys_under(prefix, "/", *(name + ending for name in (scale, *names)))
-        for scale, ending in [("gamma", ""), ("gamma", ":0"), ("scale", "")]
-    ]
-    return _shared.read_layer("porting.keras.variables", weights, namings)
+    where = "porting.keras.variables"
+    if getattr(weights, "built", False) and not weights.weights:
+        return {}
+    tensors, naming = _keras_weights.find_layer(
+        where, weights, prefix, center=center, scale=scale, ignore=ignore
+    )
+    return _checkpoint.read_layer(where, tensors, naming, shape)
 
 
-def _module_options(use_scale: bool, use_bias: bool, **initializers: Any) -> Options:
-    constants = {"zeros": 0, "ones": 1}
-    for name, value in initializers.items():
-        is_text = isinstance(value, str)
-        if is_text and value in constants:
-            initializers[name] = constants[value]
-        elif is_text or hasattr(value, "get_config"):
-            raise ValueError(
-                f"porting.keras: the initializer of the {name} is {value!r}, but must be 'zeros', "
-                "'ones', a number, an array or a JAX initializer."
-            )
-    return _shared.module_options(use_scale, use_bias, **initializers)
+def _affine(where: str, scale: bool, center: bool, gamma: Any, beta: Any) -> Options:
+    return _options.module_options(
+        scale,
+        center,
+        scale=_keras_config.initial_value(where, "gamma_initializer", gamma),
+        bias=_keras_config.initial_value(where, "beta_initializer", beta),
+    )
+
+
+def _renorm_limits(clipping: Mapping[str, float | None] | None) -> Options:
+    where = "porting.keras.batch_renorm"
+    given = {name: limit for name, limit in (clipping or {}).items() if limit is not None}
+    limits = {"rmax": math.inf, "rmin": 0.0, "dmax": math.inf} | given
+    rmax, rmin = check_constant(where, "rmax", limits["rmax"], low=1), limits["rmin"]
+    if len(limits) > 3 or not math.isclose(rmin, 1 / rmax, rel_tol=1e-6):
+        raise ValueError(
+            f"{where}: renorm_clipping is {clipping}, but may hold only rmax, rmin and dmax, and "
+            f"rmin must be 1 / rmax = {1 / rmax}. Evaluation does not use the limits, so for that "
+            "alone pass renorm_clipping=None."
+        )
+    return {"rmax": rmax, "dmax": limits["dmax"]}
 
 
 def _hashable(axis: int | Sequence[int]) -> int | tuple[int, ...]:

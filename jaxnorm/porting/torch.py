@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxnorm._core.checks import check_scalar
-from jaxnorm.porting import _shared
-from jaxnorm.porting._shared import Options, Variables
+from jaxnorm.porting import _checkpoint, _options
+from jaxnorm.porting._checkpoint import CountFor, Naming, Variables
+from jaxnorm.porting._options import Options
 
 __all__ = [
     "batch_norm",
@@ -34,25 +35,37 @@ def batch_norm(
     dtype: Any = None,
     *,
     bias: bool = True,
+    process_group: Any = None,
 ) -> Options:
-    """The options for `BatchNorm1d`, `BatchNorm2d` or `BatchNorm3d`.
+    """The options for `BatchNorm1d`, `BatchNorm2d`, `BatchNorm3d` or `SyncBatchNorm`.
 
     PyTorch's momentum weights the new value, and its running variance is unbiased.
-    `momentum=None` is the plain average over batches in both libraries.
+    `momentum=None` is the plain average over batches in both libraries. To continue one, pass
+    `count_for` to `variables`.
+
+    Under `jit` our statistics span a sharded batch, as `SyncBatchNorm`'s do. Under `shard_map`
+    or `pmap`, add `axis_name`.
 
     Raises:
-        ValueError: If `track_running_stats` is false, which is an argument of the call here.
+        ValueError: If `track_running_stats` is false, which is an argument of the call here, or
+            if there is a `process_group`.
     """
     where = "porting.torch.batch_norm"
-    _shared.count_axes(where, "num_features", num_features)
+    _options.count_axes(where, "num_features", num_features)
     if not track_running_stats:
         raise ValueError(
             f"{where}: track_running_stats=False has no matching option. Leave it out, and call "
             "the module with use_running_average=False and update_stats=False."
         )
+    if process_group is not None:
+        raise ValueError(
+            f"{where}: process_group is {process_group!r}, but must be None. Leave it out, and "
+            "give our layer axis_name, with the ranks of every group as axis_index_groups."
+        )
     if momentum is not None:
         momentum = 1 - check_scalar(where, "momentum", momentum, 0, 1)
-    return {"momentum": momentum, "epsilon": eps, "unbiased": True} | _affine(affine, bias, dtype)
+    options = {"momentum": momentum, "epsilon": eps, "unbiased": True}
+    return options | _affine(where, affine, bias, dtype)
 
 
 def layer_norm(
@@ -64,8 +77,9 @@ def layer_norm(
     dtype: Any = None,
 ) -> Options:
     """The options for `LayerNorm`. A `normalized_shape` of several axes sets `axis`."""
-    axis = _trailing_axes("porting.torch.layer_norm", normalized_shape)
-    return {"epsilon": eps} | axis | _affine(elementwise_affine, bias, dtype)
+    where = "porting.torch.layer_norm"
+    axis = _trailing_axes(where, normalized_shape)
+    return {"epsilon": eps} | axis | _affine(where, elementwise_affine, bias, dtype)
 
 
 def rms_norm(
@@ -79,12 +93,13 @@ def rms_norm(
 
     `eps=None` is float32's machine epsilon, or float64's if that is the `dtype`.
     """
-    dtype = _plain_dtype(dtype)
+    where = "porting.torch.rms_norm"
+    dtypes = _dtypes(where, dtype)
     if eps is None:
-        is_double = dtype is not None and np.dtype(dtype) == np.float64
+        is_double = dtypes.get("param_dtype") == np.float64
         eps = float(np.finfo("float64" if is_double else "float32").eps)
-    axis = _trailing_axes("porting.torch.rms_norm", normalized_shape)
-    return {"epsilon": eps} | axis | _shared.module_options(elementwise_affine, dtype=dtype)
+    axis = _trailing_axes(where, normalized_shape)
+    return {"epsilon": eps} | axis | _options.module_options(elementwise_affine) | dtypes
 
 
 def group_norm(
@@ -98,8 +113,9 @@ def group_norm(
     bias: bool = True,
 ) -> Options:
     """The options for `GroupNorm`."""
-    _shared.count_axes("porting.torch.group_norm", "num_channels", num_channels)
-    return {"num_groups": num_groups, "epsilon": eps} | _affine(affine, bias, dtype)
+    where = "porting.torch.group_norm"
+    _options.count_axes(where, "num_channels", num_channels)
+    return {"num_groups": num_groups, "epsilon": eps} | _affine(where, affine, bias, dtype)
 
 
 def instance_norm(
@@ -122,13 +138,13 @@ def instance_norm(
         ValueError: If `track_running_stats` is true. Without it, `momentum` has no effect.
     """
     where = "porting.torch.instance_norm"
-    _shared.count_axes(where, "num_features", num_features)
+    _options.count_axes(where, "num_features", num_features)
     if track_running_stats:
         raise ValueError(
             f"{where}: track_running_stats=True is not supported, as our instance norm keeps no "
             "running statistics. In evaluation such a layer is batch norm: use batch_norm."
         )
-    return {"epsilon": eps} | _affine(affine is None or affine, bias, dtype)
+    return {"epsilon": eps} | _affine(where, affine is None or affine, bias, dtype)
 
 
 def local_response_norm(
@@ -139,15 +155,27 @@ def local_response_norm(
     PyTorch divides `alpha` by `size`, and an even window has its extra channel before.
     """
     where = "porting.torch.local_response_norm"
-    return _shared.averaged_window(where, size, alpha, beta, k, extra_before=True)
+    return _options.averaged_window(where, size, alpha, beta, k, extra_before=True)
 
 
-def variables(weights: Any, prefix: str = "") -> Variables:
+def variables(
+    weights: Any,
+    prefix: str = "",
+    *,
+    count_for: CountFor | None = None,
+    shape: int | Sequence[int] | None = None,
+    ignore: str | Sequence[str] = (),
+) -> Variables:
     """One layer of a state dict, as the variables of our linen module.
 
     Args:
         weights: A mapping from names to PyTorch, NumPy or JAX arrays, or an open safetensors file.
         prefix: The layer's name, such as `"layer1.0.bn1"`. Empty for a layer saved alone.
+            Its parameters are `weight` and `bias`, or `gamma` and `beta` as in BERT.
+        count_for: Carries `num_batches_tracked` over, so that `momentum=None` continues its
+            average. It names who will read the count: `"linen"`, `"nnx"` or `"function"`.
+        shape: The features' shape, if the arrays were saved with other axes of size 1.
+        ignore: Patterns, such as `"act.*"`, for names under the prefix that you load yourself.
 
     Returns:
         `{"params": {"scale", "bias"}, "batch_stats": {"mean", "var"}}`, less what the layer
@@ -155,7 +183,7 @@ def variables(weights: Any, prefix: str = "") -> Variables:
 
     Raises:
         KeyError: If the layer is not there, or has only one of its two running statistics.
-        ValueError: If its arrays differ in shape.
+        ValueError: If its arrays differ in shape, or a key under the prefix is unknown.
 
     Example:
         ```python
@@ -166,19 +194,28 @@ def variables(weights: Any, prefix: str = "") -> Variables:
         assert porting.torch.variables(weights, "norm")["params"]["scale"].dtype == np.float32
         ```
     """
-    naming = _shared.keys_under(prefix, ".", "weight", "bias", "running_mean", "running_var")
-    return _shared.read_layer("porting.torch.variables", weights, [naming])
+    where = "porting.torch.variables"
+    namings = [
+        Naming.under(prefix, ".", scale, bias, "running_mean", "running_var")
+        for scale, bias in [("weight", "bias"), ("gamma", "beta")]
+    ]
+    tensors = _checkpoint.open_tensors(where, weights)
+    counter = "num_batches_tracked"
+    naming = _checkpoint.find_layer(where, tensors, namings, spare=[counter], ignore=ignore)
+    layer = _checkpoint.read_layer(where, tensors, naming, shape)
+    return _checkpoint.with_count(where, layer, tensors, naming.start + counter, count_for)
 
 
-def _affine(affine: bool, bias: bool, dtype: Any) -> Options:
-    return _shared.module_options(affine, affine and bias, _plain_dtype(dtype))
+def _affine(where: str, affine: bool, bias: bool, dtype: Any) -> Options:
+    return _options.module_options(affine, affine and bias) | _dtypes(where, dtype)
 
 
-def _plain_dtype(dtype: Any) -> Any:
-    """`torch.float16` as `"float16"`, and anything else as it is."""
-    return str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.") else dtype
+def _dtypes(where: str, dtype: Any) -> Options:
+    if str(dtype).startswith("torch."):
+        dtype = str(dtype).removeprefix("torch.")
+    return _options.dtype_options(where, dtype)
 
 
 def _trailing_axes(where: str, shape: int | Sequence[int] | None) -> Options:
-    count = _shared.count_axes(where, "normalized_shape", shape)
+    count = _options.count_axes(where, "normalized_shape", shape)
     return {"axis": tuple(range(-count, 0))} if count > 1 else {}
