@@ -48,7 +48,9 @@ def ported_variables(name):
 def test_recorded_step(name):
     x = ARRAYS[f"{name}/0/x"].astype(np.float32)
     y, stats = run_function(CASES[name]["function"], OPTIONS[name], ported_variables(name), x, True)
-    assert_close([y, stats], [ARRAYS[f"{name}/0/{key}"] for key in ("y", *stats)], TOLERANCE)
+    found = {"y": y} | stats
+    expected = {key: ARRAYS[f"{name}/0/{key}"].astype(np.float64) for key in found}
+    assert_close(found, expected, TOLERANCE)
 
 
 def test_chainer_checkpoint():

@@ -165,3 +165,46 @@ def test_no_framework_is_imported():
     imported = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert "jaxnorm.porting.torch" in imported
     assert not {"flax", *porting.__all__} & set(imported)
+
+
+@pytest.mark.parametrize(
+    ("convert", "args"),
+    [
+        (caffe2.batch_norm, ()),
+        (caffe2.group_norm, ()),
+        (caffe2.instance_norm, ()),
+        (caffe2.local_response_norm, (3, 1, 1)),
+    ],
+)
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_arguments_of_a_netdef(convert, args, order):
+    options = convert(*args, order=order.encode(), is_test=1, use_cudnn=1)
+    assert options == convert(*args, order=order)
+
+
+def test_caffe2_batch_norm_takes_a_size_or_a_momentum_first():
+    assert caffe2.batch_norm(64) == caffe2.batch_norm(dim_in=1) == caffe2.batch_norm()
+    options = caffe2.batch_norm(momentum=0.5, order="NHWC")
+    assert options["momentum"] == 0.5
+    assert caffe2.batch_norm(0.5, "NHWC") == caffe2.batch_norm(1, "NHWC", momentum=0.5) == options
+
+
+def test_chainer_dtype_is_that_of_the_result():
+    assert chainer.batch_renorm(dtype=np.float16)["dtype"] == np.float16
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (partial(torch.batch_norm, process_group=object()), ValueError, "axis_index_groups"),
+        (partial(torch.layer_norm, dtype="cpu"), TypeError, "dtype is 'cpu'"),
+        (partial(onnx.batch_norm, spatial=0), ValueError, "spatial=0.*Pass ndim"),
+        (partial(caffe2.batch_norm, momentum=64), ValueError, "momentum is 64"),
+        (partial(caffe2.group_norm, groups=2), TypeError, r"unexpected arguments \['groups'\]"),
+        (partial(keras.rms_norm, center=True), TypeError, r"unexpected arguments \['center'\]"),
+        (partial(keras.layer_norm, rms_scaling=True), ValueError, "none of our layers"),
+    ],
+)
+def test_saved_arguments_that_do_not_carry_over(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -106,3 +106,72 @@ def test_open_safetensors_file(tmp_path):
 def test_errors_say_what_is_there(source, weights, prefix, error, message):
     with pytest.raises(error, match=message):
         source.variables(weights, prefix)
+
+
+@pytest.mark.parametrize(
+    ("source", "known", "unknown"),
+    [
+        (torch, "bn.bias", "bn.weight_orig"),
+        (torch, "bn.bias", "bn.parametrizations.weight.original"),
+        (torch, "bn.weight bn.bias", "bn.gamma"),
+        (chainer, "bn/beta bn/N", "bn/scale"),
+        (caffe2, "bn_b", "bn_gamma"),
+        (caffe2, "bn_b", "bn_s_orig"),
+        (caffe2, "bn/bias", "bn/weight"),
+        (keras, "bn/beta", "bn/kernel"),
+        (keras, "bn/vars/0 bn/vars/1 bn/vars/2 bn/vars/3", "bn/gate/vars/0"),
+        (onnx, "bn.bias", "bn.weight_orig"),
+        (onnx, "bn_scale bn_B", "bn_moving_mean"),
+    ],
+)
+def test_unknown_keys_are_named(source, known, unknown):
+    weights = checkpoint(f"{known} {unknown}")
+    with pytest.raises(ValueError, match=f"do not know.*'{unknown}'"):
+        source.variables(weights, "bn")
+    expected = values(source.variables(checkpoint(known), "bn"))
+    assert values(source.variables(weights, "bn", ignore=[unknown[3:]])) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        (torch, "bn.gamma bn.beta bn.running_mean bn.running_var bn.num_batches_tracked"),
+        (caffe2, "bn_s bn_b bn_rm bn_riv bn_sm bn_siv bn_1 bn_1_s bn_1_rm bn_fc_w bn_2/scale"),
+        (onnx, "bn_scale bn_B bn_mean bn_var bn_1_scale bn_1_var"),
+        (keras, "layers/bn/vars/0 layers/bn/vars/1 layers/bn/vars/2 layers/bn/vars/3"),
+    ],
+)
+def test_other_names_and_neighbours(source, keys):
+    assert values(source.variables(checkpoint(keys), "bn")) == BATCH_NORM
+
+
+def test_two_numbered_arrays_of_an_unknown_class():
+    weights = checkpoint("norm/vars/0 norm/vars/1")
+    with pytest.raises(ValueError, match=r"ambiguous.*\['scale', 'bias'\].*\['mean', 'var'\]"):
+        keras.variables(weights, "norm")
+    assert values(keras.variables(weights, "norm", center=True)) == {"params": BATCH_NORM["params"]}
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(7, 7), (2**40, 2**31 - 1)])
+def test_chainer_count(saved, loaded):
+    weights = checkpoint("bn/avg_mean bn/avg_var") | {"bn/N": np.array(saved)}
+    count = chainer.variables(weights, "/bn", count_for="linen")["finetune"]["count"]
+    assert (count.item(), count.dtype) == (loaded, np.int32)
+
+
+def test_count_errors():
+    with pytest.raises(KeyError, match=r"needs 'bn.num_batches_tracked'"):
+        torch.variables(checkpoint(STATE_DICT), "bn", count_for="nnx")
+    with pytest.raises(ValueError, match="count_for is True"):
+        torch.variables(checkpoint(STATE_DICT), "bn", count_for=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "key"),
+    [(torch, "weight"), (chainer, "gamma"), (caffe2, "s"), (keras, "gamma"), (onnx, "scale")],
+)
+def test_shape_drops_axes_of_size_1(source, key):
+    weights = {key: np.float32([1, 2, 3]).reshape(1, 3, 1, 1)}
+    assert source.variables(weights, shape=3)["params"]["scale"].tolist() == [1, 2, 3]
+    with pytest.raises(ValueError, match=r"does not fit shape=\(6,\)"):
+        source.variables(weights, shape=6)
