@@ -4,7 +4,9 @@ The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`.
 """
 
 from jaxnorm import porting
-from jaxnorm._core.routing import BackendChoice, explain, use_backend
+from jaxnorm._backends.cpu.library import load_kernels
+from jaxnorm._core.explain import explain
+from jaxnorm._core.routing import BackendChoice, use_backend
 from jaxnorm._functional.batch import batch_norm, batch_renorm
 from jaxnorm._functional.fold import fold_batch_norm
 from jaxnorm._functional.group import group_norm, instance_norm
@@ -28,6 +30,7 @@ __all__ = [
     "init_stats",
     "instance_norm",
     "layer_norm",
+    "load_kernels",
     "local_response_norm",
     "porting",
     "renorm_schedule",

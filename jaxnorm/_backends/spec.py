@@ -1,12 +1,15 @@
 """Static descriptions of the work that a backend is asked to do."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 Activation = Literal["relu", "silu"]
+ACTIVATIONS = (None, *get_args(Activation))
+Arrays = dict[str, Array]
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
 
@@ -23,9 +26,7 @@ def working_dtype(*dtypes: Any) -> np.dtype:
 class Spec:
     """A normalization by mean and variance.
 
-    Every operand has the rank of `x`. Statistics have size 1 on the `reduced` axes. Parameters
-    have size 1 off the `features` axes, and may have size 1 on them, where `vmap` shares them.
-    Both come in the working dtype of `x` and `y`.
+    Statistics are taken over the `reduced` axes, and the parameters span the `features` axes.
     """
 
     reduced: Axes
@@ -34,6 +35,7 @@ class Spec:
     dtype: np.dtype  # of y
     center: bool = True  # False for RMS norm: the mean is zero and var is the mean square
     activation: Activation | None = None
+    plain: bool = False  # True: shaped for JAX to differentiate and tools to read, not for speed
 
     def stats_shape(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.reduced else n for axis, n in enumerate(shape))
@@ -41,13 +43,19 @@ class Spec:
     def params_shape(self, shape: Shape) -> Shape:
         return tuple(n if axis in self.features else 1 for axis, n in enumerate(shape))
 
-    def mapped(self) -> Self:
-        """The same work on a stack of problems, each with its own parameter gradients."""
+    def mapped(self, *, shared: bool) -> Self:
+        """The same work on a stack of problems, with `shared` parameters or each with its own."""
+        features = tuple(axis + 1 for axis in self.features)
         return replace(
             self,
             reduced=tuple(axis + 1 for axis in self.reduced),
-            features=(0, *(axis + 1 for axis in self.features)),
+            features=features if shared else (0, *features),
         )
+
+    def is_stack(self, shape: Shape) -> bool:
+        """Whether the first axis that matters has parameters and statistics of its own."""
+        first = next((a for a, n in enumerate(shape) if n != 1 or a in self.features), None)
+        return first in self.features and first not in self.reduced
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,6 @@ class WindowSpec:
     alpha: float
     beta: float
 
-    def mapped(self) -> Self:
-        """The same work on a stack of problems."""
+    def mapped(self, *, shared: bool) -> Self:
+        """The same work on a stack of problems. There are no parameters to share."""
         return replace(self, axis=self.axis + 1)

@@ -1,10 +1,6 @@
-"""Validation of a layer's arguments, with errors that name the cause and the likely fix."""
+"""Validation of a layer's arguments against `x`, with errors that name the cause and the fix."""
 
-import math
-import numbers
-import operator
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -13,59 +9,24 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import Activation, Axes
+from jaxnorm._backends.spec import ACTIVATIONS, Activation, Axes
 from jaxnorm._core.collectives import Sync
-
-AxesLike = int | Sequence[int]
-IndexGroups = Sequence[Sequence[int]]
+from jaxnorm._core.options import AxesLike, IndexGroups, check_dtype, check_integers
 
 
-@dataclass(frozen=True)
-class ComplexInput:
-    """How the modules pass a complex `x`, which Flax allows and the functions refuse."""
-
-    value: Array
-
-
-def check_integer(layer: str, name: str, value: Any, low: int | None = None) -> int:
-    if isinstance(value, bool | jax.core.Tracer) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{layer}: {name} is {value!r}, but must be a static integer.")
-    if low is not None and int(value) < low:
-        raise ValueError(f"{layer}: {name} is {value}, but must be at least {low}.")
-    return operator.index(value)
-
-
-def check_scalar(layer: str, name: str, value: Any, low: float, high: float = math.inf) -> Any:
-    """A real scalar, as a float unless it is traced. A traced one's range cannot be checked."""
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-    if not (
-        value.shape == () and jnp.isrealobj(value) if is_array else isinstance(value, numbers.Real)
-    ):
-        raise TypeError(f"{layer}: {name} is {value!r}, but must be a real scalar.")
-    if isinstance(value, jax.core.Tracer):
-        return value
-    if not low <= float(value) <= high:
-        expected = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise ValueError(f"{layer}: {name} is {value}, but must be {expected}.")
-    return float(value)
-
-
-def check_constant(layer: str, name: str, value: Any, low: float = 0) -> float:
-    """A real scalar that is compiled into the program."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{layer}: {name} is traced, but must be a Python number. Close over it, or name it "
-            "in jit's static_argnames."
-        )
-    return check_scalar(layer, name, value, low)
+def is_concrete(value: Any) -> bool:
+    """Whether its values can be seen while tracing."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 class Checker:
     """Checks `x`, and then other arguments against it. Each method returns the normal form."""
 
-    def __init__(self, layer: str, x: ArrayLike | ComplexInput, name: str = "x") -> None:
-        self.layer, self.name = layer, name
-        self.x = x.value if isinstance(x, ComplexInput) else self.floats(name, x)
+    def __init__(
+        self, layer: str, x: ArrayLike, name: str = "x", *, allow_complex: bool = False
+    ) -> None:
+        self.layer, self.name, self.allow_complex = layer, name, allow_complex
+        self.x = self.floats(name, x)
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.layer}: {message}")
@@ -79,7 +40,7 @@ class Checker:
 
     def floats(self, name: str, value: Any) -> Array:
         array = self.array(name, value)
-        if not jnp.issubdtype(array.dtype, jnp.floating):
+        if not jnp.issubdtype(array.dtype, jnp.inexact if self.allow_complex else jnp.floating):
             raise TypeError(
                 f"{self.layer}: {name} has dtype {array.dtype}, but must be real floating point. "
                 f"Convert it, for example with {name}.astype('float32')."
@@ -88,9 +49,7 @@ class Checker:
 
     def axes(self, name: str, value: AxesLike) -> Axes:
         """Non-negative and in ascending order."""
-        given = value if isinstance(value, Iterable) else (value,)
-        axes = [check_integer(self.layer, name, axis) for axis in given]
-        rank = self.x.ndim
+        axes, rank = check_integers(self.layer, name, value), self.x.ndim
         if not all(-rank <= axis < rank for axis in axes):
             raise self.error(
                 f"{name}={value} is out of range for {self.name} of shape {self.x.shape}, "
@@ -109,16 +68,30 @@ class Checker:
             raise self.error(f"{name}={value} names {len(axes)} axes, but must name exactly one.")
         return axes[0]
 
-    def per_feature(self, name: str, value: Any, features: Axes, option: str = "axis") -> Array:
-        """An array of exactly the features' shape."""
-        array, shape = self.array(name, value), self.x.shape
+    def _no_more_complex(self, name: str, value: Any) -> Array:
+        array = self.array(name, value)
         if jnp.iscomplexobj(array) and not jnp.iscomplexobj(self.x):
             raise TypeError(f"{self.layer}: {name} has dtype {array.dtype}, but must be real.")
+        return array
+
+    def like_x(self, name: str, value: Any) -> Array:
+        """An array of the shape of `x`."""
+        array = self.floats(name, self._no_more_complex(name, value))
+        if array.shape != self.x.shape:
+            raise self.error(
+                f"{name} has shape {array.shape}, but must have x's shape {self.x.shape}. "
+                "Nothing is broadcast."
+            )
+        return array
+
+    def per_feature(self, name: str, value: Any, features: Axes, option: str = "axis") -> Array:
+        """An array of exactly the features' shape."""
+        array, shape = self._no_more_complex(name, value), self.x.shape
         expected = tuple(shape[axis] for axis in features)
         if array.shape == expected:
             return array
         fits = [axis for axis, n in enumerate(shape) if array.shape == (n,)]
-        if not fits:
+        if not fits or not features:
             fix = f"Pass an array of shape {expected}; nothing is broadcast."
         elif fits[-1] == len(shape) - 1:
             fix = f"For channels-last input, pass {option}=-1."
@@ -132,13 +105,25 @@ class Checker:
             f"shape {expected} on {option}={where}. {fix}"
         )
 
-    def parameter(self, name: str, value: ArrayLike | None, features: Axes) -> Array | None:
-        return None if value is None else self.per_feature(name, value, features)
+    def parameter(self, name: str, value: Any, features: Axes) -> Array:
+        """An array of the features' shape, or of the rank of `x` and full on the features."""
+        array, shape = self._no_more_complex(name, value), self.x.shape
+        exact = tuple(shape[axis] for axis in features)
+        if array.shape == exact or array.ndim <= min(len(features), len(shape) - 1):
+            return self.per_feature(name, array, features)
+        if array.ndim != len(shape) or any(
+            size != n and (size != 1 or axis in features)
+            for axis, (size, n) in enumerate(zip(array.shape, shape, strict=True))
+        ):
+            shared = tuple(n if axis in features else 1 for axis, n in enumerate(shape))
+            raise self.error(
+                f"{name} has shape {array.shape}, but must have the features' shape {exact}, or "
+                f"the shape {shared} with any 1 replaced by the size of x {shape} on that axis."
+            )
+        return array
 
-    def mask(self, value: ArrayLike | None) -> Array | None:
+    def mask(self, value: ArrayLike) -> Array:
         """Boolean and of the rank of `x`."""
-        if value is None:
-            return None
         mask, shape = self.array("mask", value), self.x.shape
         padded = (1,) * (len(shape) - mask.ndim) + mask.shape
         if mask.ndim > len(shape) or any(
@@ -148,19 +133,26 @@ class Checker:
                 f"mask has shape {mask.shape}, which does not broadcast to x's shape {shape}. "
                 "Give it size 1 on the axes that it does not span, as in mask[..., None]."
             )
+        if mask.dtype != bool and is_concrete(value):
+            with jax.ensure_compile_time_eval():
+                values = jnp.asarray(value).astype("float32")
+                counts = jnp.isfinite(values) & (values >= 0) & (values == jnp.round(values))
+                if not jnp.all(counts):
+                    raise self.error(
+                        "mask has negative, fractional or infinite values, but must be true or 1 "
+                        "for valid values and false or 0 for padding. For an additive mask, in "
+                        "which 0 is valid, pass mask == 0. Weights are not supported."
+                    )
         return mask.astype(bool).reshape(padded)
 
     def dtype(self, value: DTypeLike | None) -> np.dtype:
         """The dtype of `y`."""
         if value is None:
             return self.x.dtype
-        dtype = jax.dtypes.canonicalize_dtype(value)
-        if not jnp.issubdtype(dtype, jnp.inexact if jnp.iscomplexobj(self.x) else jnp.floating):
-            raise TypeError(f"{self.layer}: dtype is {dtype}, but must be real floating point.")
-        return dtype
+        return check_dtype(self.layer, value, allow_complex=jnp.iscomplexobj(self.x))
 
     def activation(self, value: Activation | None) -> Activation | None:
-        if value not in (None, "relu", "silu"):
+        if not isinstance(value, str | None) or value not in ACTIVATIONS:
             raise self.error(f"activation is {value!r}, but must be None, 'relu' or 'silu'.")
         return value
 
@@ -177,9 +169,15 @@ class Checker:
                 "the statistics already span a sharded batch."
             ) from error
         groups = [shards] if groups is None else groups
-        if sorted(shard for group in groups for shard in group) != shards:
+        if not isinstance(groups, Iterable) or not all(isinstance(g, Iterable) for g in groups):
+            raise TypeError(
+                f"{self.layer}: axis_index_groups is {groups!r}, but must be a list of lists of "
+                "shard indices, such as [[0, 1], [2, 3]]."
+            )
+        members = tuple(check_integers(self.layer, "axis_index_groups", g) for g in groups)
+        if sorted(shard for group in members for shard in group) != shards:
             raise self.error(
                 f"axis_index_groups is {groups}, but must name each of the {len(shards)} shards "
                 f"of {axis_name!r} exactly once."
             )
-        return Sync(names, tuple(tuple(map(int, group)) for group in groups))
+        return Sync(names, tuple(group for group in members if group))

@@ -1,4 +1,4 @@
-"""Statistics that span the shards of a mapped axis, with one all-reduce in each direction.
+"""Statistics that span the shards of a mapped axis, with one exchange in each direction.
 
 Summing `x` and `x ** 2` over shards would cancel at a large mean. Instead each shard writes its
 moments into its own row of a table of zeros. The sum of the tables is exact, and every shard
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments, pool
 
 
@@ -39,18 +40,40 @@ class Sync:
 
 
 def _table(sync: Sync, values: Array) -> Array:
-    """`values` from every shard of this one's group, along a new axis 0."""
+    """`values` from every shard of this one's group, along a new axis 0.
+
+    A group that is shorter than the longest is filled up with rows of zeros.
+    """
+    if len(sync.groups) > 1 and sync.spans_devices():
+        return _gather_in_groups(sync, values)
     shards, index = lax.axis_size(sync.axis_name), lax.axis_index(sync.axis_name)
     own_row = (jnp.arange(shards, dtype=index.dtype) == index).reshape(-1, *[1] * values.ndim)
     table = lax.psum(jnp.where(own_row, values[None], 0), sync.axis_name)
     if sync.groups == (tuple(range(shards)),):
         return table
-    # Groups are picked out here because psum takes none under vmap or shard_map. A short group
-    # is filled up with rows of zeros.
+    # Groups are picked out here because no collective takes them under vmap.
     members = np.full((shards, max(map(len, sync.groups))), shards, np.int32)
     for group in sync.groups:
         members[group, : len(group)] = group
-    return jnp.take(table, jnp.asarray(members)[index], axis=0, mode="fill", fill_value=0)
+    return jnp.concatenate([table, jnp.zeros_like(table[:1])])[jnp.asarray(members)[index]]
+
+
+def _gather_in_groups(sync: Sync, values: Array) -> Array:
+    """`_table`, with traffic only within each group."""
+    values = vary_together((values, lax.axis_index(sync.axis_name)))[0]
+    longest = max(map(len, sync.groups))
+    if all(len(group) == longest for group in sync.groups):
+        return lax.all_gather(values, sync.axis_name, axis_index_groups=sync.groups)
+    # all_gather needs equal groups. So each turn passes the values one place further round.
+    turns = [values]
+    for turn in range(1, longest):
+        moves = [(g[i - turn], g[i]) for g in sync.groups if turn < len(g) for i in range(len(g))]
+        turns.append(lax.ppermute(values, sync.axis_name, moves))
+    order = np.tile(np.arange(longest, dtype=np.int32), (lax.axis_size(sync.axis_name), 1))
+    for group in sync.groups:
+        places = np.arange(len(group))
+        order[group, : len(group)] = (places[:, None] - places) % len(group)
+    return jnp.stack(turns)[jnp.asarray(order)[lax.axis_index(sync.axis_name)]]
 
 
 def _own_pieces(sync: Sync, ghosts: Array, count: int) -> Array:

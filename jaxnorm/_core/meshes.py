@@ -37,7 +37,8 @@ def sharded_like(results: Any, function: Callable[..., T], *args: Any) -> T:
     """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
+    # JAX cannot differentiate a change of axis types inside a partial shard_map.
+    if mesh is None or mesh.manual_axes:
         return function(*args)
     shardings = jax.tree.map(
         lambda a: jax.NamedSharding(mesh, jax.typeof(a).sharding.spec), results

@@ -1,10 +1,11 @@
 """The JAX primitive that stands for one backend operation until the program is lowered.
 
 A bare kernel call cannot be differentiated, batched, partitioned or exported. This primitive
-behaves as the XLA backend's function under all of those, and becomes a kernel where it can.
+behaves as the operation's reference function under all of those, and becomes a kernel where it can.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,116 +13,158 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
-from jaxnorm._backends import xla
-from jaxnorm._backends.spec import Spec, WindowSpec
-from jaxnorm._core import routing
+from jaxnorm._backends.operations import MASK, PARAMETER, STATISTIC, Call, Operation
+from jaxnorm._backends.spec import Arrays, Spec, WindowSpec
 from jaxnorm._core.meshes import vary_together
-from jaxnorm._core.routing import Route
+from jaxnorm._core.routing import Choice, Program, Route, choose
 
-_SHAREABLE = ("scale", "bias", "mask")  # operands that may keep size 1 on a mapped axis
+# (route, spec, operands, their tangents if not zero) -> the same for the results
+Derivative = Callable[[Route, Any, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+# `explain` puts a dict here, and lowering fills in the choice for each task and operand types.
+choices: ContextVar[dict[Any, Choice] | None] = ContextVar("choices", default=None)
 
 
 @dataclass(frozen=True)
-class _Task:
-    op: str
+class Task:
+    """A `Call` without the operands' types, which transforms change."""
+
+    op: Operation
     route: Route
     spec: Spec | WindowSpec
-    names: tuple[str, ...]
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    derivative: Derivative | None
 
-    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.names, operands, strict=True))
+    def named(self, operands: Iterable[Any]) -> dict[str, Any]:
+        return dict(zip(self.operands, operands, strict=True))
 
-    def on(self, backend: str, *operands: Array) -> list[Array]:
-        function = getattr(routing.backend_module(backend), self.op)
-        return list(function(self.spec, **self.named(operands)))
+    def call(self, operands: Iterable[Any]) -> Call:
+        return Call(self.op, self.spec, self.named(operands), self.results)
 
+    def listed(self, results: Mapping[str, Any]) -> list[Any]:
+        return [results[name] for name in self.results]
 
-def run(op: str, route: Route, spec: Spec | WindowSpec, **operands: Array | None) -> list[Array]:
-    """The results of the XLA backend's function `op`, from whichever backend is chosen."""
-    given = {name: value for name, value in operands.items() if value is not None}
-    if route.requested == "autodiff":
-        route.report("autodiff", "requested")
-        return list(getattr(xla, op)(spec, **given))
-    if route.requested in ("cpu", "gpu") and _has_values(given["x"]):
-        reason = routing.backend_module(route.requested).refusal(op, spec, given)
-        if reason:
-            raise route.refuse(reason)
-    task = _Task(op, route, spec, tuple(given))
-    return _primitive.bind(*vary_together(list(given.values())), task=task)
+    def reference(self, operands: Arrays) -> list[Array]:
+        return self.listed(self.op.reference(self.spec, **operands))
 
 
-def _has_values(x: Array) -> bool:
-    """False for empty and symbolic shapes, which never reach a kernel."""
-    return all(isinstance(n, int) and n > 0 for n in x.shape)
+def run(
+    op: Operation,
+    route: Route,
+    spec: Spec | WindowSpec,
+    operands: Arrays,
+    results: Iterable[str],
+    derivative: Derivative | None = None,
+) -> Arrays:
+    """The named results of `op`, from whichever backend is chosen.
+
+    Without a `derivative`, JAX differentiates the reference function. With one, `vmap` gets to
+    reshape the work before it is differentiated, so a shared parameter keeps one gradient.
+    """
+    call = Call(op, spec, operands, tuple(results))
+    if not route.wants_kernels:
+        return call.reference(operands)
+    if route.insists:
+        choose(route, call, None)
+    task = Task(op, route, spec, tuple(operands), call.results, derivative)
+    arrays = operation_p.bind(*vary_together(list(operands.values())), task=task)
+    # checkify cannot look inside a primitive, but it looks for NaN in a product. XLA removes it.
+    return {
+        name: array if op.results[name] is STATISTIC else array * 1
+        for name, array in zip(call.results, arrays, strict=True)
+    }
 
 
-@partial(jax.jit, static_argnames="task")
-def _compiled(*operands: Array, task: _Task) -> list[Array]:
-    return _primitive.bind(*operands, task=task)
+def _result_types(*operands: Any, task: Task) -> list[Any]:
+    call = task.call(operands)
+    x = call.x
+
+    def like_x(result: jax.ShapeDtypeStruct) -> Any:
+        axes = zip(x.sharding.spec, x.shape, result.shape, strict=True)
+        spec = jax.P(*(split if size == n else None for split, n, size in axes))
+        sharding = x.sharding.update(spec=spec)
+        return x.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+
+    return [like_x(call.result_type(name)) for name in task.results]
 
 
-def _evaluate(*operands: Array, task: _Task) -> list[Array]:
-    with jax.disable_jit(False):
-        return _compiled(*operands, task=task)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> Any:
+    operands = task.named(primals)
+    moving = {name: t for name, t in task.named(tangents).items() if not isinstance(t, ad.Zero)}
+    if task.derivative is None:
+        start = {name: operands[name] for name in moving}
+        return jax.jvp(lambda moved: task.reference(operands | moved), [start], [moving])
+    results, moved = task.derivative(task.route, task.spec, operands, moving)
+    zeros = {name: ad.Zero(jax.typeof(value).to_tangent_aval()) for name, value in results.items()}
+    return task.listed(results), task.listed(zeros | moved)
 
 
-def _result_types(*operands: Any, task: _Task) -> Any:
-    return jax.make_jaxpr(partial(task.on, "xla"))(*operands).out_avals
+def _transpose(cotangents: Sequence[Any], *arrays: Any, task: Task) -> list[Array | None]:
+    """A gradient is linear in its cotangents, and linear solvers transpose it again."""
+    operands = task.named(arrays)
+    zeros = {
+        name: ad.zeros_like_aval(operand.aval)
+        for name, operand in operands.items()
+        if ad.is_undefined_primal(operand)
+    }
+    _, pullback = jax.vjp(lambda linear: task.reference(operands | linear), zeros)
+    (grads,) = pullback(list(cotangents))
+    return [grads.get(name) for name in task.operands]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: _Task) -> Any:
-    """For derivatives above the first, and for statistics shared along a `vmap`'s axis."""
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def function(*values: Array) -> list[Array]:
-        moved = dict(zip(moving, values, strict=True))
-        return task.on("xla", *(moved.get(i, primal) for i, primal in enumerate(primals)))
-
-    task.route.report("xla", "this derivative is taken of the XLA formulas")
-    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, task: _Task) -> Any:
+def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], *, task: Task) -> Any:
     """Makes the mapped axis one more axis of the problem, so that kernels still apply."""
-    stacked = jax.vmap(lambda *values: values, in_axes=tuple(axes))(*operands)
-    inputs = [
-        operand[None] if axis is None and name in _SHAREABLE else stack
-        for name, operand, axis, stack in zip(task.names, operands, axes, stacked, strict=True)
+    if all(axis is None for axis in axes):
+        return operation_p.bind(*arrays, task=task), [None] * len(task.results)
+    roles = [task.op.operands[name] for name in task.operands]
+    stacks = [
+        array[None]
+        if axis is None and role in (PARAMETER, MASK)
+        else batching.bdim_at_front(array, axis, mapped.size, mapped.explicit_mesh_axis)
+        for array, axis, role in zip(arrays, axes, roles, strict=True)
     ]
-    results = _primitive.bind(*inputs, task=replace(task, spec=task.spec.mapped()))
-    return results, [0] * len(results)
+    apart = [role for role, axis in zip(roles, axes, strict=True) if axis is not None]
+    apart += [task.op.results[name] for name in task.results]
+    # The kernels want all axes that count problems to come first.
+    is_stack = isinstance(task.spec, Spec) and task.spec.is_stack(task.call(stacks).x.shape[1:])
+    spec = task.spec.mapped(shared=PARAMETER not in apart and not is_stack)
+    return operation_p.bind(*stacks, task=replace(task, spec=spec)), [0] * len(task.results)
 
 
-def _obstacle(context: mlir.LoweringRuleContext) -> str | None:
-    """Why this program can hold no kernel. The only reader of these undocumented attributes."""
+def _program(context: mlir.LoweringRuleContext) -> Program:
+    """The only reader of these undocumented attributes."""
     module = context.module_context
+    platform = (context.platforms or module.platforms)[0]
     if module.lowering_parameters.for_export:
-        return "an exported program must run without jaxnorm"
+        return Program(platform, "an exported program must run without jaxnorm")
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         split = any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
     else:
         split = getattr(axes, "num_devices", 1) > 1
-    return "XLA partitions this program, and would gather a kernel's input" if split else None
+    obstacle = "XLA partitions this program, and would gather a kernel's input"
+    return Program(platform, obstacle if split else None)
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, task: _Task) -> Any:
-    if obstacle := _obstacle(context):
-        backend, reason = "xla", obstacle
-    else:
-        platform = (context.platforms or context.module_context.platforms)[0]
-        types = task.named(context.avals_in)
-        backend, reason = routing.choose(task.route, platform, task.op, task.spec, types)
-    task.route.report(backend, reason)
-    return mlir.lower_fun(partial(task.on, backend), multiple_results=True)(context, *operands)
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
+    choice = choose(task.route, task.call(context.avals_in), _program(context))
+    if (record := choices.get()) is not None:
+        record[task, *context.avals_in] = choice
+
+    def function(*arrays: Array) -> list[Array]:
+        return task.listed(choice.run(task.named(arrays)))
+
+    return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
-_primitive = Primitive("jaxnorm")
-_primitive.multiple_results = True
-_primitive.def_impl(_evaluate)
-_primitive.def_abstract_eval(_result_types)
-ad.primitive_jvps[_primitive] = _jvp
-batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, _lower)
+operation_p = Primitive("jaxnorm")
+operation_p.multiple_results = True
+operation_p.def_impl(partial(xla.apply_primitive, operation_p))
+operation_p.def_abstract_eval(_result_types)
+ad.primitive_jvps[operation_p] = _jvp
+ad.primitive_transposes[operation_p] = _transpose
+batching.fancy_primitive_batchers[operation_p] = _batch
+mlir.register_lowering(operation_p, _lower)

@@ -1,23 +1,35 @@
-"""Which backend a call gets: the user's request, the choice, and the report of it."""
+"""Which backend a call gets: the user's request, and the one function that decides."""
 
+import functools
 import importlib
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
-import numpy as np
 
-from jaxnorm._backends.spec import Shape, Spec, WindowSpec
+from jaxnorm._backends.contract import Refusal
+from jaxnorm._backends.operations import Call
+from jaxnorm._backends.spec import Arrays, Shape
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _NAMES = ("auto", "xla", "cpu", "gpu", "autodiff")
 _KERNELS_FOR_PLATFORM = {"cpu": "cpu", "cuda": "gpu"}
 
-# These are part of jit's cache key, so a cached function is traced again when they change.
-_requested = jax.make_user_context("auto")
-_listener = jax.make_user_context(None)
+
+def _checked_name(subject: str, name: str) -> str:
+    if name not in _NAMES:
+        raise ValueError(f"{subject} is {name!r}, but must be one of {_NAMES}.")
+    return name
+
+
+# The name and `fallback`. It is part of jit's cache key, so a change traces a function again.
+_request = jax.make_user_context(
+    (_checked_name("JAXNORM_BACKEND", os.environ.get("JAXNORM_BACKEND") or "auto"), False)
+)
 
 
 class BackendChoice(NamedTuple):
@@ -36,126 +48,130 @@ class BackendChoice(NamedTuple):
     reason: str
 
 
-@dataclass(eq=False)
-class _Note:
-    """Where a call writes its choice, which is made only when the program is lowered."""
-
-    shape: Shape
-    choice: BackendChoice | None = None
-
-
 @dataclass(frozen=True)
 class Route:
     """The request in force when a layer was called. The backward pass is traced later."""
 
     layer: str
     requested: str
-    note: _Note | None
+    fallback: bool
 
-    def report(self, backend: str, reason: str) -> None:
-        if self.note is not None and self.note.choice is None:
-            self.note.choice = BackendChoice(self.layer, self.note.shape, backend, reason)
+    @property
+    def wants_kernels(self) -> bool:
+        return self.requested not in ("xla", "autodiff")
 
-    def refuse(self, reason: str) -> ValueError:
-        return ValueError(
-            f"{self.layer}: the {self.requested!r} backend cannot serve this call: {reason}. "
-            "use_backend('auto') falls back to XLA."
-        )
+    @property
+    def insists(self) -> bool:
+        return self.requested in ("cpu", "gpu") and not self.fallback
 
 
-def route(layer: str, x: jax.Array) -> Route:
-    """The route of a call that is being made now."""
-    if _listener.value is None:
-        return Route(layer, _requested.value, None)
-    note = _Note(x.shape)
-    _listener.value(note)
-    return Route(layer, _requested.value, note)
+def current_route(layer: str) -> Route:
+    return Route(layer, *_request.value)
 
 
-def backend_module(name: str) -> ModuleType:
-    return importlib.import_module(f"jaxnorm._backends.{name}")
+class Program(NamedTuple):
+    """What is known only when a program is lowered."""
+
+    platform: str
+    obstacle: str | None  # why it can hold no kernel
 
 
-def choose(
-    route: Route, platform: str, op: str, spec: Spec | WindowSpec, operands: Mapping[str, Any]
-) -> tuple[str, str]:
-    """The backend for an operation that runs whole on one device of `platform`, and why."""
-    if route.requested == "xla":
-        return "xla", "requested"
-    if operands["x"].size == 0:
-        return "xla", "the input is empty"
-    if route.requested == "cpu" and platform != "cpu":
-        raise route.refuse(f"the program is compiled for {platform}")
-    if route.requested == "gpu" and platform != "cuda" and not backend_module("gpu").interpreting():
-        raise route.refuse(f"it needs an NVIDIA GPU, and the program is compiled for {platform}")
-    automatic = route.requested == "auto"
-    name = _KERNELS_FOR_PLATFORM.get(platform) if automatic else route.requested
-    if name is None:
-        return "xla", f"there are no kernels for {platform}"
-    kernels = backend_module(name)
-    if reason := kernels.refusal(op, spec, operands):
-        return "xla", reason
-    if not automatic:
-        return name, "requested"
-    if reason := kernels.objection(op, spec, operands):
-        return "xla", reason
-    return name, "a kernel covers this layout and dtype"
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    run: Callable[[Arrays], Arrays]
 
 
-def use_backend(name: str) -> AbstractContextManager[None]:
-    """Selects the backend of the layers that are called, or traced, in a `with` block.
+def choose(route: Route, call: Call, program: Program | None) -> Choice:
+    """The backend for `call`, on a route that wants kernels.
+
+    A route that insists is asked twice. While tracing, with no `program`, it raises for a call
+    that its kernels refuse. When lowering it raises only for the wrong platform: what a transform
+    has since made of a call is not the caller's mistake.
+    """
+
+    def use_xla(reason: str, *, fails: bool = False) -> Choice:
+        if fails and route.insists:
+            raise ValueError(
+                f"{route.layer}: the {route.requested!r} backend cannot serve this call: {reason}. "
+                f"use_backend({route.requested!r}, fallback=True) leaves such calls to XLA."
+            )
+        return Choice("xla", reason, call.reference)
+
+    if program and program.obstacle:
+        return use_xla(program.obstacle)
+    if not all(isinstance(n, int) and n > 0 for n in call.x.shape):
+        return use_xla("the input is empty, or its shape is symbolic")
+    name = route.requested
+    if name == "auto":
+        assert program is not None
+        if program.platform not in _KERNELS_FOR_PLATFORM:
+            return use_xla(f"there are no kernels for {program.platform}")
+        name = _KERNELS_FOR_PLATFORM[program.platform]
+    backend = importlib.import_module(f"jaxnorm._backends.{name}")
+    if program and (needed := backend.missing_device(program.platform)):
+        reason = f"it needs {needed}, and the program is compiled for {program.platform}"
+        return use_xla(reason, fails=True)
+    answer = backend.select(call)
+    if isinstance(answer, Refusal):
+        return use_xla(answer.reason, fails=program is None)
+    if route.requested != "auto":
+        return Choice(name, "requested", answer.run)
+    if answer.objection:
+        return use_xla(answer.objection)
+    return Choice(name, "a kernel covers this layout and dtype", answer.run)
+
+
+class _Selection(AbstractContextManager[None]):
+    """Unlike a generator's context manager, this one can be entered any number of times."""
+
+    def __init__(self, request: tuple[str, bool]) -> None:
+        self._request = request
+        self._entered: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(_request(self._request))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
+
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        def selected(*args: Any, **kwargs: Any) -> Any:
+            with _request(self._request):
+                return function(*args, **kwargs)
+
+        return cast(F, selected)
+
+
+def use_backend(name: str, *, fallback: bool = False) -> _Selection:
+    """Selects the backend of the layers that are called, or traced, in a block or a function.
+
+    It is a context manager and a decorator, and holds for the current thread. The environment
+    variable `JAXNORM_BACKEND`, read on import, sets the default for all threads.
 
     Args:
         name: `"auto"`, the default, picks a kernel where one applies and is faster, and XLA
             otherwise. `"xla"` serves every call. `"cpu"` and `"gpu"` insist on their kernels
             and raise `ValueError` for a call that those cannot serve. `"autodiff"` is XLA
-            without the hand-derived gradients, which `jax.jvp` and `jax.jacfwd` need.
-
-    Example:
-        ```python
-        import jax, jax.numpy as jnp, jaxnorm
-
-        with jaxnorm.use_backend("autodiff"):
-            jacobian = jax.jacfwd(jaxnorm.layer_norm)(jnp.arange(4.0))
-        ```
-    """
-    if name not in _NAMES:
-        raise ValueError(f"use_backend: name is {name!r}, but must be one of {_NAMES}.")
-    return _requested(name)
-
-
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[BackendChoice]:
-    """Tells which backend each layer in `function(*args, **kwargs)` gets, and why.
-
-    The call is traced and lowered as `jax.jit` would, but not run. Arrays and
-    `jax.ShapeDtypeStruct`s among the arguments are traced, and everything else is static.
-
-    Args:
-        function: One of the layers, or anything that calls them, such as a training step.
-        *args: Its positional arguments.
-        **kwargs: Its keyword arguments.
-
-    Returns:
-        One choice for each call, in order.
+            without the hand-derived gradients, for tools that read jaxprs.
+        fallback: Whether XLA takes the calls that `"cpu"` or `"gpu"` cannot serve.
 
     Example:
         ```python
         import jax.numpy as jnp, jaxnorm
 
-        x = jnp.ones((512, 768))
-        (choice,) = jaxnorm.explain(jaxnorm.layer_norm, x, mask=x > 0)
-        assert choice.backend == "xla"
+
+        @jaxnorm.use_backend("gpu", fallback=True)
+        def block(x):
+            return jaxnorm.rms_norm(x)
+
+
+        with jaxnorm.use_backend("xla"):
+            y = jaxnorm.layer_norm(block(jnp.arange(4.0)))
         ```
     """
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, traced)}
-
-    def call(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
-        return function(*args, **kwargs)
-
-    notes: list[_Note] = []
-    with _listener(lambda note: notes.append(note)):
-        jax.jit(call).lower(arrays)
-    return [note.choice for note in notes if note.choice is not None]
+    if not isinstance(fallback, bool):
+        raise TypeError(f"use_backend: fallback is {fallback!r}, but must be True or False.")
+    return _Selection((_checked_name("use_backend: name", name), fallback))

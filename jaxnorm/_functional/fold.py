@@ -5,7 +5,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import working_dtype
-from jaxnorm._core.checks import AxesLike, Checker, check_constant
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.options import AxesLike, check_constant
 from jaxnorm._functional.stats import RunningStats, check_stats
 
 

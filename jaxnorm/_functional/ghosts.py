@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import jax
 
-from jaxnorm._core.checks import Checker, check_integer
-from jaxnorm._core.gradients import Inputs, Plan
-from jaxnorm._core.operands import split_axis
+from jaxnorm._backends.spec import Arrays
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.options import check_integer
+from jaxnorm._core.passes import Plan
+from jaxnorm._functional.shapes import split_axis
 
 
 def check_ghost_size(check: Checker, plan: Plan, value: int) -> int:
@@ -29,7 +31,7 @@ def check_ghost_size(check: Checker, plan: Plan, value: int) -> int:
     return size
 
 
-def split_batch(plan: Plan, inputs: Inputs, size: int | None) -> tuple[Plan, Inputs]:
+def split_batch(plan: Plan, inputs: Arrays, size: int | None) -> tuple[Plan, Arrays]:
     """Adds a leading axis that counts ghost batches; with no `size`, there is one.
 
     A ghost batch may straddle shards, so a shard is cut into the largest pieces that never do.
@@ -37,9 +39,9 @@ def split_batch(plan: Plan, inputs: Inputs, size: int | None) -> tuple[Plan, Inp
     if size is None:
         inputs = jax.tree.map(lambda array: array[None], inputs)
     else:
-        batch = inputs.x.shape[0]
+        batch = inputs["x"].shape[0]
         piece = size if batch % size == 0 else math.gcd(batch, size)
         inputs = jax.tree.map(lambda array: split_axis(array, 0, batch // piece, piece), inputs)
         if plan.sync is not None:
             plan = replace(plan, sync=replace(plan.sync, pieces=size // piece))
-    return replace(plan, spec=plan.spec.mapped()), inputs
+    return replace(plan, spec=plan.spec.mapped(shared=False)), inputs

@@ -9,12 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import WindowSpec
-from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_integer
-from jaxnorm._core.gradients import normalize_locally
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.explain import mark
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.routing import route
+from jaxnorm._core.options import AxesLike, check_constant, check_integer
+from jaxnorm._core.passes import WindowPlan, normalize_locally
+from jaxnorm._core.routing import current_route
 
-_compute = jax.jit(normalize_locally, static_argnums=(0, 1), inline=True)
+_compute = jax.jit(normalize_locally, static_argnums=0, inline=True)
 
 
 def local_response_norm(
@@ -62,4 +64,6 @@ def local_response_norm(
         alpha=check_constant(layer, "alpha", alpha),
         beta=check_constant(layer, "beta", beta, low=-math.inf),
     )
-    return sharded_like(x, partial(_compute, route(layer, x), spec), x)
+    plan = WindowPlan(current_route(layer), spec)
+    with jax.named_scope(layer):
+        return sharded_like(x, partial(_compute, plan), mark(x, plan.route))

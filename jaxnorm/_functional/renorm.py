@@ -1,27 +1,18 @@
 """What batch renorm adds to batch norm: the correction, and the schedule of its limits."""
 
-from typing import Any, NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._core.checks import check_constant
+from jaxnorm._backends.spec import Arrays
 from jaxnorm._core.moments import Moments
+from jaxnorm._core.options import check_constant
 
 
-class Targets(NamedTuple):
-    """The running statistics that a batch is corrected towards, and how far."""
-
-    mean: Array
-    var: Array
-    rmax: Any
-    dmax: Any
-
-
-def correction(batch: Moments, epsilon: float, targets: Targets) -> tuple[Array, Array]:
-    """The paper's `r` and `d`."""
-    mean, var, rmax, dmax = (jnp.asarray(value).astype(batch.var.dtype) for value in targets)
+def correction(batch: Moments, epsilon: float, inputs: Arrays) -> tuple[Array, Array]:
+    """The paper's `r` and `d`, which correct a batch towards the running statistics."""
+    names = ("running_mean", "running_var", "rmax", "dmax")
+    mean, var, rmax, dmax = (jnp.asarray(inputs[name], batch.var.dtype) for name in names)
     deviation = jnp.sqrt(var + epsilon)
     r = jnp.clip(jnp.sqrt(batch.var + epsilon) / deviation, 1 / rmax, rmax)
     d = jnp.clip((batch.mean - mean) / deviation, -dmax, dmax)

@@ -1,20 +1,23 @@
-"""From a call of a batch norm or renorm module to a call of its function, and back to its state.
+"""From a call of a batch norm or renorm module to the code behind its function, and back.
 
 The function takes one counter, and a module has up to three. Each mode picks its own.
 """
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from enum import Enum
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-import jaxnorm
-from jaxnorm._core.checks import ComplexInput
-from jaxnorm._functional.stats import PooledStats, RunningStats
-from jaxnorm._modules.operands import Store, as_array, as_input, feature_shape
+from jaxnorm._core.options import check_flag
+from jaxnorm._functional.batch_step import Step, normalize_batch
+from jaxnorm._functional.common import Options
+from jaxnorm._functional.stats import RunningStats
+from jaxnorm._functional.updates import advance
 from jaxnorm._modules.options import Limit
+from jaxnorm._modules.store import Store, as_addend, as_array, checker, feature_shape
 
 STEPS = "count"  # renorm's training steps
 FINETUNED = "finetune_count"  # the batches in a fine-tuning average
@@ -25,105 +28,121 @@ POOLED = "recalibration_values"
 AVERAGED = "recalibration_batches"
 FROZEN = -1  # what a frozen layer writes in its tally
 
-Normalize = Callable[..., tuple[Array, RunningStats]]
+
+class Request(NamedTuple):
+    """The arguments of a call, after `x`."""
+
+    use_running_average: bool | None
+    mask: ArrayLike | None
+    skip: ArrayLike | None
+    update_stats: bool
+    finetune: bool
 
 
-def batch_norm(
-    store: Store,
-    x: ArrayLike,
-    use_running_average: bool | None,
-    *,
-    mask: ArrayLike | None,
-    update_stats: bool,
-    finetune: bool,
-    limits: tuple[Limit, Limit] | None,
-) -> Array:
-    """Batch norm, or renorm if there are `limits`."""
-    layer = store.layer
-    x = as_array(layer, x)
-    shape = feature_shape(layer, x, layer.axis)
-    x, scale, bias, dtype = store.operands(x, shape)
-    x, (mean, var) = as_input(x, dtype), store.moments(shape)
-    if isinstance(x, ComplexInput) and not jnp.iscomplexobj(mean):
-        mean = mean.astype(x.value.dtype)
-    options = {
-        "axis": layer.axis,
-        "momentum": layer.momentum,
-        "epsilon": layer.epsilon,
-        "unbiased": layer.unbiased,
-        "mask": mask,
-        "axis_name": None if store.initializing else layer.axis_name,
-        "axis_index_groups": layer.axis_index_groups,
-        "virtual_batch_size": None if store.initializing else layer.virtual_batch_size,
-        "activation": layer.activation,
-        "dtype": dtype,
-    }
-    normalize: Normalize = partial(jaxnorm.batch_norm, x, scale, bias, **options)
-    stats = RunningStats(mean, var, _counter(store, STEPS))
-    tally = next((name for name in (POOLED, AVERAGED) if store.read(name) is not None), None)
+class Mode(Enum):
+    """What becomes of the running statistics. The value names the counter that this takes."""
+
+    EVALUATE = None
+    BLEND = STEPS
+    AVERAGE = FINETUNED
+    RECALIBRATE_POOLED = POOLED
+    RECALIBRATE_AVERAGED = AVERAGED
+
+
+def _mode(layer: Any, request: Request, tally: str | None) -> Mode:
+    if layer.frozen:
+        return Mode.EVALUATE
     if tally is not None:
-        return _recalibrate(store, normalize, stats, tally, update_stats)
-    if limits is not None:
-        rmax, dmax = (limit(stats.count) if callable(limit) else limit for limit in limits)
-        normalize = partial(jaxnorm.batch_renorm, x, scale, bias, rmax=rmax, dmax=dmax, **options)
-    averaging = finetune or layer.momentum is None
-    if store.initializing:
-        for name, needed in ((STEPS, limits is not None), (FINETUNED, averaging)):
-            if needed and store.writable(name):
-                store.write(name, _counter(store, name))
-    if use_running_average is None and update_stats and not (layer.frozen or finetune):
+        return Mode(tally)
+    if request.use_running_average:
+        return Mode.EVALUATE
+    if request.use_running_average is None and request.update_stats and not request.finetune:
         raise ValueError(
             f"{type(layer).__name__}: use_running_average is not set. Pass it to the constructor "
             "or to the call: False to train, True to evaluate."
         )
-    training = not (layer.frozen or use_running_average)
-    if store.initializing or not (training and update_stats):
-        return normalize(stats, training=training)[0]
-    return _train(store, normalize, stats, averaging, limits is not None and not finetune)
+    return Mode.AVERAGE if request.finetune or layer.momentum is None else Mode.BLEND
 
 
-def _counter(store: Store, name: str) -> Array:
-    count = store.read(name)
-    return jnp.zeros((), jnp.int32) if count is None else count
+def _check_flags(layer: Any, request: Request) -> None:
+    name = type(layer).__name__
+    check_flag(name, "frozen", layer.frozen)
+    check_flag(name, "update_stats", request.update_stats)
+    check_flag(name, "finetune", request.finetune)
+    if request.use_running_average is not None:
+        check_flag(name, "use_running_average", request.use_running_average)
 
 
-def _write_moments(store: Store, stats: RunningStats) -> None:
-    store.write("mean", stats.mean)
-    store.write("var", stats.var)
+def _counter(store: Store, name: str | None) -> Array:
+    count = None if name is None else store.read(name)
+    return jnp.zeros((), jnp.int32) if count is None else jnp.asarray(count)
 
 
-def _train(
-    store: Store, normalize: Normalize, stats: RunningStats, averaging: bool, stepping: bool
+def _step(store: Store, mode: Mode, stores: bool, limits: tuple[Limit, Limit] | None) -> Step:
+    layer = store.layer
+    # Models are usually initialized on a batch of any size.
+    ghost_size = None if store.initializing else layer.virtual_batch_size
+    step = Step(mode is not Mode.EVALUATE, layer.momentum, layer.unbiased, ghost_size)
+    if mode is Mode.RECALIBRATE_POOLED:
+        return replace(step, pooled=True, virtual_batch_size=None)
+    if mode in (Mode.AVERAGE, Mode.RECALIBRATE_AVERAGED):
+        step = replace(step, momentum=None if stores else 1.0)
+    # Renorm recalibrates as batch norm: its correction would pull towards the stale statistics.
+    if limits is None or mode is Mode.RECALIBRATE_AVERAGED:
+        return step
+    rmax, dmax = (limit(_counter(store, STEPS)) if callable(limit) else limit for limit in limits)
+    return replace(step, limits=(rmax, dmax))
+
+
+def batch_norm(
+    store: Store, x: ArrayLike, request: Request, limits: tuple[Limit, Limit] | None
 ) -> Array:
-    steps = stats.count
-    if averaging:
-        stats = stats._replace(count=_counter(store, FINETUNED))
-        y, new = normalize(stats, training=True, momentum=None)
-        store.write(FINETUNED, new.count)
-    else:
-        y, new = normalize(stats, training=True)
-    _write_moments(store, new)
-    if stepping:  # a batch that was not absorbed is not a step
-        store.write(STEPS, steps + (new.count - stats.count))
+    """Batch norm, or renorm if there are `limits`."""
+    layer = store.layer
+    _check_flags(layer, request)
+    x = as_array(layer, x)
+    skip = as_addend(layer, x, request.skip, "skip")
+    shape = feature_shape(layer, x, layer.axis)
+    x, scale, bias, dtype = store.operands(x, shape, [skip])
+    check = checker("batch_norm" if limits is None else "batch_renorm", x, dtype)
+    mean, var = store.moments(shape)
+    if jnp.iscomplexobj(check.x) and not jnp.iscomplexobj(mean):
+        mean = mean.astype(check.x.dtype)
+    if store.initializing:
+        _add_counters(store, renorm=limits is not None, finetune=request.finetune)
+
+    tally = next((name for name in (POOLED, AVERAGED) if store.read(name) is not None), None)
+    mode = _mode(layer, request, tally)
+    stores = mode is not Mode.EVALUATE and request.update_stats and not store.initializing
+    count = _counter(store, mode.value)
+    stats = RunningStats(mean, var, count.reshape(shape) if count.ndim and tally else count)
+    axis_name = None if store.initializing else layer.axis_name
+    options = Options(
+        layer.epsilon,
+        request.mask,
+        skip,
+        layer.activation,
+        axis_name,
+        layer.axis_index_groups,
+        dtype,
+    )
+    step = _step(store, mode, stores, limits)
+    y, new, absorbed = normalize_batch(check, layer.axis, scale, bias, stats, step, options)
+
+    if tally is not None and layer.frozen and store.writable(tally):
+        store.write(tally, jnp.full_like(_counter(store, tally), FROZEN))
+    if stores:
+        assert absorbed is not None
+        if mode is not Mode.BLEND:
+            store.write(mode.value, new.count)
+        store.write("mean", new.mean)
+        store.write("var", new.var)
+        if step.limits is not None and not request.finetune:
+            store.write(STEPS, advance(_counter(store, STEPS), jnp.any(absorbed)))
     return y
 
 
-def _recalibrate(
-    store: Store, normalize: Normalize, stats: RunningStats, tally: str, update_stats: bool
-) -> Array:
-    """Renorm runs as batch norm here: its correction would pull towards the stale statistics."""
-    seen = _counter(store, tally).reshape(stats.var.shape)
-    if store.layer.frozen:
-        if store.writable(tally):
-            store.write(tally, jnp.full_like(seen, FROZEN))
-        return normalize(stats, training=False)[0]
-    if tally == POOLED:
-        stats = PooledStats(stats.mean, stats.var, seen)
-        y, new = normalize(stats, training=True, virtual_batch_size=None)
-    else:
-        stats = stats._replace(count=seen.max(initial=0).astype(jnp.int32))
-        y, new = normalize(stats, training=True, momentum=None)
-    if update_stats:
-        _write_moments(store, new)
-        store.write(tally, jnp.full_like(seen, new.count))
-    return y
+def _add_counters(store: Store, *, renorm: bool, finetune: bool) -> None:
+    for name, needed in ((STEPS, renorm), (FINETUNED, finetune or store.layer.momentum is None)):
+        if needed and store.writable(name):
+            store.write(name, _counter(store, name))

@@ -1,14 +1,15 @@
 """The modules' options that the functions do not take as they are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.nn import initializers
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape
-from jaxnorm._core.checks import AxesLike, check_integer
+from jaxnorm._core.options import AxesLike, check_integer, check_integers
 from jaxnorm._functional.renorm import renorm_schedule
 
 Init = Callable[..., Any] | ArrayLike
@@ -19,7 +20,33 @@ class _Default(int):
     """An int that can be told from an equal one that the user passed."""
 
 
+class _DefaultAxes(tuple[int, ...]):
+    """Likewise for a tuple."""
+
+
+class _DefaultScale:
+    """Flax's `ones`, but it can be told from a `ones` that the user passed."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        return initializers.ones(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _DefaultScale) or other is initializers.ones
+
+    def __hash__(self) -> int:
+        return hash(initializers.ones)
+
+    def __repr__(self) -> str:
+        return "ones"
+
+
 LAST_AXIS = _Default(-1)
+UNIT_GAIN = _DefaultScale()
+
+
+def scale_initializer(init: Init, scale_offset: float) -> Init:
+    """By default the scale starts where the gain, `scale + scale_offset`, is 1."""
+    return 1 - scale_offset if isinstance(init, _DefaultScale) and scale_offset else init
 
 
 def initial_value(name: str, init: Init, key: Array | None, shape: Shape, dtype: Any) -> Any:
@@ -35,22 +62,28 @@ def initial_value(name: str, init: Init, key: Array | None, shape: Shape, dtype:
     return jnp.full(shape, value, value.dtype)
 
 
-def resolve_axis(axis: AxesLike | None, **given: AxesLike) -> dict[str, AxesLike]:
-    """Flax's `feature_axes` and `reduction_axes`, with `axis` in place of those left out."""
-    if axis is None:
-        return given
-    resolved = {name: axis if isinstance(v, _Default) else v for name, v in given.items()}
-    if as_tuples(resolved["feature_axes"]) != as_tuples(axis):
+def resolve_axis(layer: str, axis: AxesLike | None, **given: AxesLike) -> dict[str, AxesLike]:
+    """Flax's `feature_axes` and `reduction_axes`, with `axis` in place of those left out.
+
+    Those still count as left out, so they follow `axis` when a linen module is cloned.
+    """
+    default: AxesLike = LAST_AXIS
+    if axis is not None:
+        axes = check_integers(layer, "axis", axis)
+        default = _DefaultAxes(axes) if isinstance(axis, Iterable) else _Default(axis)
+    left_out = [name for name, v in given.items() if isinstance(v, _Default | _DefaultAxes)]
+    resolved = given | dict.fromkeys(left_out, default)
+    if axis is not None and check_integers(layer, "feature_axes", resolved["feature_axes"]) != axes:
         raise ValueError(
-            f"axis={axis} and feature_axes={given['feature_axes']} both name the feature axes. "
-            "Pass one of them."
+            f"{layer}: axis={axis} and feature_axes={given['feature_axes']} both name the feature "
+            "axes. Pass one of them."
         )
     return resolved
 
 
 def as_tuples(value: Any) -> Any:
     """`value` with tuples for its lists, so that it can be hashed."""
-    return tuple(map(as_tuples, value)) if type(value) in (list, tuple) else value
+    return tuple(map(as_tuples, value)) if type(value) in (list, tuple, _DefaultAxes) else value
 
 
 def count_groups(channels: int, num_groups: int | None, group_size: int | None) -> int:

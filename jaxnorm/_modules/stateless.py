@@ -1,88 +1,138 @@
-"""From a call of a module without running statistics to a call of its function."""
+"""From a call of a module without running statistics to the code behind its function."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-import jaxnorm
-from jaxnorm._modules.operands import Store, as_array, as_input, feature_shape, output_dtype
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.options import AxesLike
+from jaxnorm._functional import local_response
+from jaxnorm._functional.common import Options
+from jaxnorm._functional.group import group_layout, instance_layout
+from jaxnorm._functional.layer import layer_layout
+from jaxnorm._functional.stateless import (
+    Affine,
+    Layout,
+    Modulation,
+    check_modulation,
+    normalize_stateless,
+)
 from jaxnorm._modules.options import count_groups
+from jaxnorm._modules.store import Store, as_addend, as_array, as_inexact, checker, feature_shape
 
 
-def _options(store: Store, mask: ArrayLike | None, dtype: Any) -> dict[str, Any]:
-    layer, axis_name = store.layer, store.layer.axis_name
+class Extras(NamedTuple):
+    """The optional arguments of a call."""
+
+    mask: ArrayLike | None
+    skip: ArrayLike | None
+    modulation: Modulation | None
+    residual: ArrayLike | None = None
+
+
+def _axis_name(store: Store) -> Any:
+    axis_name = store.layer.axis_name
     if store.initializing and axis_name is not None:
         try:
             lax.axis_size(axis_name)
         except NameError:  # models are usually initialized outside their mapped axis
-            axis_name = None
-    return {
-        "epsilon": layer.epsilon,
-        "mask": mask,
-        "axis_name": axis_name,
-        "axis_index_groups": layer.axis_index_groups,
-        "dtype": dtype,
-    }
+            return None
+    return axis_name
 
 
-def layer_norm(
-    store: Store, x: ArrayLike, mask: ArrayLike | None, residual: ArrayLike | None, center: bool
+def _normalize(
+    function: str,
+    store: Store,
+    x: ArrayLike,
+    extras: Extras,
+    features: tuple[str, AxesLike],
+    layout: Callable[[Checker], Layout],
+    cast_before_scale: bool = False,
 ) -> Any:
+    """`features` is the name and the value of the option that gives the feature axes."""
+    layer = store.layer
+    x = as_array(layer, x)
+    residual = as_addend(layer, x, extras.residual, "residual")
+    skip = as_addend(layer, x, extras.skip, "skip")
+    stretch, shift = (
+        as_addend(layer, x, value, "modulation")
+        for value in check_modulation(type(layer).__name__, extras.modulation)
+    )
+    shape = feature_shape(layer, x, features[1], features[0])
+    converted, scale, bias, dtype = store.operands(x, shape, [residual, skip, stretch, shift])
+    # A residual stream keeps its precision, whatever the layer would convert x to.
+    check = checker(function, converted if residual is None else x, dtype)
+    affine = Affine(scale, bias, layer.scale_offset, cast_before_scale, (stretch, shift))
+    options = Options(
+        layer.epsilon,
+        extras.mask,
+        skip,
+        layer.activation,
+        _axis_name(store),
+        layer.axis_index_groups,
+        dtype,
+    )
+    y, total = normalize_stateless(check, layout(check), affine, options, residual)
+    return y if residual is None else (y, total)
+
+
+def layer_norm(store: Store, x: ArrayLike, extras: Extras, *, center: bool) -> Any:
     """Layer norm, or RMS norm if not `center`."""
     layer = store.layer
-    x = as_array(layer, x)
-    residual = None if residual is None else as_array(layer, residual, "residual")
-    shape = feature_shape(layer, x, layer.feature_axes, "feature_axes")
-    x, scale, bias, dtype = store.operands(x, shape, residual)
-    options = _options(store, mask, dtype)
-    options |= {"scale": scale, "axis": layer.feature_axes, "reduction_axes": layer.reduction_axes}
-    if center:
-        options["bias"] = bias
-    if residual is None:
-        return (jaxnorm.layer_norm if center else jaxnorm.rms_norm)(as_input(x, dtype), **options)
-    if not jnp.issubdtype(residual.dtype, jnp.inexact):
-        residual = residual.astype(output_dtype(None, x, residual))
-    add_norm = jaxnorm.add_layer_norm if center else jaxnorm.add_rms_norm
-    return add_norm(as_input(x, dtype), residual, **options)
-
-
-def group_norm(
-    store: Store, x: ArrayLike, mask: ArrayLike | None, group_size: int | None = None
-) -> Array:
-    layer = store.layer
-    x = as_array(layer, x)
-    shape = feature_shape(layer, x, layer.axis)
-    num_groups = count_groups(shape[0], layer.num_groups, group_size)
-    x, scale, bias, dtype = store.operands(x, shape)
-    return jaxnorm.group_norm(
-        as_input(x, dtype),
-        scale,
-        bias,
-        num_groups=num_groups,
-        activation=layer.activation,
-        axis=layer.axis,
+    function = "layer_norm" if center else "rms_norm"
+    layout = partial(
+        layer_layout,
+        axis=layer.feature_axes,
         reduction_axes=layer.reduction_axes,
-        **_options(store, mask, dtype),
+        axis_name=layer.axis_name,
+        center=center,
     )
+    function = function if extras.residual is None else f"add_{function}"
+    features = ("feature_axes", layer.feature_axes)
+    return _normalize(function, store, x, extras, features, layout, layer.cast_before_scale)
 
 
-def instance_norm(store: Store, x: ArrayLike, mask: ArrayLike | None) -> Array:
+def group_norm(store: Store, x: ArrayLike, extras: Extras, group_size: int | None = None) -> Array:
     layer = store.layer
-    x = as_array(layer, x)
-    shape = feature_shape(layer, x, layer.feature_axes, "feature_axes")
-    x, scale, bias, dtype = store.operands(x, shape)
-    options = _options(store, mask, dtype)
-    return jaxnorm.instance_norm(
-        as_input(x, dtype), scale, bias, axis=layer.feature_axes, **options
-    )
+
+    def layout(check: Checker) -> Layout:
+        channels = check.x.shape[check.single_axis("axis", layer.axis)]
+        num_groups = count_groups(channels, layer.num_groups, group_size)
+        return group_layout(check, layer.axis, layer.reduction_axes, num_groups)
+
+    return _normalize("group_norm", store, x, extras, ("axis", layer.axis), layout)
+
+
+def instance_norm(store: Store, x: ArrayLike, extras: Extras) -> Array:
+    layer = store.layer
+
+    def layout(check: Checker) -> Layout:
+        if 0 in check.axes("feature_axes", layer.feature_axes):
+            # The last sentence is Flax's, so that code which matches its error goes on working.
+            raise ValueError(
+                f"{type(layer).__name__}: feature_axes={layer.feature_axes} includes axis 0 of x "
+                f"of shape {check.x.shape}, which is the batch. The channel axes cannot include "
+                "the leading dimension as this is assumed to be the batch axis."
+            )
+        found = instance_layout(check, layer.feature_axes, None)
+        if not found.reduced and layer.axis_name is None:
+            warnings.warn(
+                f"{type(layer).__name__}: x of shape {check.x.shape} has nothing to reduce: no "
+                "axis is left beside the batch and the features. The output is just the bias.",
+                stacklevel=2,
+            )
+        return found
+
+    features = ("feature_axes", layer.feature_axes)
+    return _normalize("instance_norm", store, x, extras, features, layout)
 
 
 def local_response_norm(layer: Any, x: ArrayLike) -> Array:
-    x = as_array(layer, x)
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
-        x = x.astype(jnp.float32)
-    return jaxnorm.local_response_norm(
+    x = as_inexact(as_array(layer, x))
+    return local_response.local_response_norm(
         x, size=layer.size, k=layer.k, alpha=layer.alpha, beta=layer.beta, axis=layer.axis
     )

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import AxesLike
+from jaxnorm._core.options import AxesLike
 from jaxnorm._modules import batch
 from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
 from jaxnorm.linen._store import LinenStore
@@ -41,7 +41,7 @@ class BatchNorm(nn.BatchNorm):
     """
 
     axis: AxesLike = -1  # type: ignore[assignment]
-    momentum: float | None = 0.99  # type: ignore[assignment]
+    momentum: ArrayLike | None = 0.99  # type: ignore[assignment]
     bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
     scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
     unbiased: bool = field(default=False, kw_only=True)
@@ -58,6 +58,7 @@ class BatchNorm(nn.BatchNorm):
         use_running_average: bool | None = None,
         *,
         mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
         update_stats: bool = True,
         finetune: bool = False,
     ) -> Array:
@@ -67,6 +68,7 @@ class BatchNorm(nn.BatchNorm):
             x: The input.
             use_running_average: Whether to evaluate. Set it here or as a field, not both.
             mask: Broadcasts against `x`. Where it is false, values stay out of the statistics.
+            skip: An array of the shape of `x`, added before the activation in the same pass.
             update_stats: If false, a training call stores nothing and needs nothing mutable.
             finetune: Whether a training call makes the statistics the plain average over the
                 batches so far. It counts them in the `finetune` collection, which must be
@@ -76,15 +78,9 @@ class BatchNorm(nn.BatchNorm):
             use_running_average = nn.merge_param(
                 "use_running_average", self.use_running_average, use_running_average
             )
-        return batch.batch_norm(
-            LinenStore(self),
-            x,
-            use_running_average,
-            mask=mask,
-            update_stats=update_stats,
-            finetune=finetune,
-            limits=(self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None,
-        )
+        request = batch.Request(use_running_average, mask, skip, update_stats, finetune)
+        limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
+        return batch.batch_norm(LinenStore(self), x, request, limits)
 
 
 class BatchRenorm(BatchNorm):

@@ -9,15 +9,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import AxesLike
+from jaxnorm._core.options import AxesLike
+from jaxnorm._functional.stateless import Modulation
 from jaxnorm._modules import stateless
-from jaxnorm._modules.options import LAST_AXIS, Init, resolve_axis
+from jaxnorm._modules.options import LAST_AXIS, UNIT_GAIN, Init, resolve_axis
+from jaxnorm._modules.stateless import Extras
 from jaxnorm.linen._store import LinenStore
 
 
 def _apply_axis(layer: Any, *names: str) -> None:
     given = {name: getattr(layer, name) for name in names}
-    for name, value in resolve_axis(layer.axis, **given).items():
+    for name, value in resolve_axis(type(layer).__name__, layer.axis, **given).items():
         object.__setattr__(layer, name, value)
 
 
@@ -28,6 +30,10 @@ class LayerNorm(nn.LayerNorm):
 
     Attributes:
         axis: Sets `feature_axes`, and `reduction_axes` too unless that is given.
+        activation: `"relu"` or `"silu"`, applied last, in the same pass.
+        scale_offset: Added to the scale, which by default starts at `1 - scale_offset`.
+        cast_before_scale: Whether to round the normalized value to the output's dtype, and then
+            apply the parameters in that dtype.
 
     Example:
         ```python
@@ -41,10 +47,13 @@ class LayerNorm(nn.LayerNorm):
     """
 
     bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
-    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
+    scale_init: Init = UNIT_GAIN  # type: ignore[assignment]
     reduction_axes: AxesLike = LAST_AXIS
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
+    activation: Activation | None = field(default=None, kw_only=True)
+    scale_offset: float = field(default=0.0, kw_only=True)
+    cast_before_scale: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         _apply_axis(self, "feature_axes", "reduction_axes")
@@ -52,7 +61,13 @@ class LayerNorm(nn.LayerNorm):
 
     @nn.compact
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
     ) -> Any:
         """Normalizes `x`.
 
@@ -60,26 +75,37 @@ class LayerNorm(nn.LayerNorm):
             x: The input.
             mask: Broadcasts against `x`. Where it is false, values stay out of the statistics.
             residual: An array of the shape of `x`, added to it first in the same pass.
+            skip: An array of the shape of `x`, added before the activation in the same pass.
+            modulation: `(scale, shift)`, which turn the result into `y * (1 + scale) + shift` in
+                the same pass. Each is `None`, or shaped as `jaxnorm.layer_norm` takes its scale.
 
         Returns:
             `y`, or with a residual `(y, x + residual)`.
         """
-        return stateless.layer_norm(LinenStore(self), x, mask, residual, center=True)
+        return stateless.layer_norm(
+            LinenStore(self), x, Extras(mask, skip, modulation, residual), center=True
+        )
 
 
 class RMSNorm(nn.RMSNorm):
     """`jaxnorm.rms_norm` as a drop-in for `flax.linen.RMSNorm`, whose fields it inherits.
 
-    `scale_init` may also be a number or an array.
+    It has the additions of `LayerNorm`, and these.
 
     Attributes:
-        axis: Sets `feature_axes`, and `reduction_axes` too unless that is given.
+        use_bias: Whether to add a learned `bias`.
+        bias_init: An initializer, a number or an array.
     """
 
-    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
+    use_bias: bool = field(default=False, kw_only=True)
+    bias_init: Init = field(default=nn.initializers.zeros, kw_only=True)
+    scale_init: Init = UNIT_GAIN  # type: ignore[assignment]
     reduction_axes: AxesLike = LAST_AXIS
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
+    activation: Activation | None = field(default=None, kw_only=True)
+    scale_offset: float = field(default=0.0, kw_only=True)
+    cast_before_scale: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         _apply_axis(self, "feature_axes", "reduction_axes")
@@ -87,10 +113,18 @@ class RMSNorm(nn.RMSNorm):
 
     @nn.compact
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
-        return stateless.layer_norm(LinenStore(self), x, mask, residual, center=False)
+        return stateless.layer_norm(
+            LinenStore(self), x, Extras(mask, skip, modulation, residual), center=False
+        )
 
 
 class GroupNorm(nn.GroupNorm):
@@ -100,18 +134,29 @@ class GroupNorm(nn.GroupNorm):
 
     Attributes:
         axis: The channel axis: 1 for channels-first input.
-        activation: `"relu"` or `"silu"`, applied to the result in the same pass.
+        activation: As for `LayerNorm`.
+        scale_offset: Likewise.
     """
 
     bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
-    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
+    scale_init: Init = UNIT_GAIN  # type: ignore[assignment]
     axis: int = field(default=-1, kw_only=True)
     activation: Activation | None = field(default=None, kw_only=True)
+    scale_offset: float = field(default=0.0, kw_only=True)
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Normalizes `x`, with statistics from the values where `mask` is true."""
-        return stateless.group_norm(LinenStore(self), x, mask, self.group_size)
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
+    ) -> Array:
+        """Normalizes `x`. The arguments are those of `LayerNorm`."""
+        return stateless.group_norm(
+            LinenStore(self), x, Extras(mask, skip, modulation), self.group_size
+        )
 
 
 class InstanceNorm(nn.InstanceNorm):
@@ -121,21 +166,32 @@ class InstanceNorm(nn.InstanceNorm):
 
     Attributes:
         axis: Another name for `feature_axes`.
+        activation: As for `LayerNorm`.
+        scale_offset: Likewise.
     """
 
     bias_init: Init = nn.initializers.zeros  # type: ignore[assignment]
-    scale_init: Init = nn.initializers.ones  # type: ignore[assignment]
+    scale_init: Init = UNIT_GAIN  # type: ignore[assignment]
     feature_axes: AxesLike = LAST_AXIS
     axis: AxesLike | None = field(default=None, kw_only=True)
+    activation: Activation | None = field(default=None, kw_only=True)
+    scale_offset: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         _apply_axis(self, "feature_axes")
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Normalizes `x`, with statistics from the values where `mask` is true."""
-        return stateless.instance_norm(LinenStore(self), x, mask)
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
+    ) -> Array:
+        """Normalizes `x`. The arguments are those of `LayerNorm`."""
+        return stateless.instance_norm(LinenStore(self), x, Extras(mask, skip, modulation))
 
 
 class LocalResponseNorm(nn.Module):

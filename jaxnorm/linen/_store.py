@@ -1,5 +1,6 @@
 """A linen layer's variables."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ from jax import Array
 
 from jaxnorm._backends.spec import Shape
 from jaxnorm._modules.batch import FINETUNED
-from jaxnorm._modules.operands import Operands, output_dtype
-from jaxnorm._modules.options import initial_value
+from jaxnorm._modules.options import initial_value, scale_initializer
+from jaxnorm._modules.store import Operands, output_dtype
 
 
 def _address(name: str) -> tuple[str, str]:
@@ -29,13 +30,15 @@ class LinenStore:
         if not getattr(layer, f"use_{name}", False):
             return None
         init = getattr(layer, f"{name}_init")
+        if name == "scale":
+            init = scale_initializer(init, getattr(layer, "scale_offset", 0.0))
         return layer.param(
             name, lambda key: initial_value(name, init, key, shape, layer.param_dtype)
         )
 
-    def operands(self, x: Array, shape: Shape, residual: Array | None = None) -> Operands:
+    def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
         scale, bias = self._parameter("scale", shape), self._parameter("bias", shape)
-        return Operands(x, scale, bias, output_dtype(self.layer.dtype, x, residual, scale, bias))
+        return Operands(x, scale, bias, output_dtype(self.layer.dtype, x, *others, scale, bias))
 
     def moments(self, shape: Shape) -> tuple[Array, Array]:
         def create(name: str) -> Any:

@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import AxesLike, IndexGroups
+from jaxnorm._core.options import AxesLike, IndexGroups
 from jaxnorm._modules import batch
 from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
 from jaxnorm.nnx._store import (
@@ -19,7 +19,9 @@ from jaxnorm.nnx._store import (
     FinetuneCount,
     Metadata,
     NnxStore,
-    construct,
+    add_parameter,
+    add_statistic,
+    set_options,
     variable_shape,
 )
 
@@ -57,13 +59,19 @@ class BatchNorm(nnx.BatchNorm):
         ```
     """
 
+    # For a layer of Flax's that `patch` gave this class.
+    unbiased = False
+    virtual_batch_size: int | None = None
+    activation: Activation | None = None
+    frozen = False
+
     def __init__(
         self,
         num_features: int | Sequence[int],
         *,
         use_running_average: bool | None = False,
         axis: AxesLike = -1,
-        momentum: float | None = 0.99,
+        momentum: ArrayLike | None = 0.99,
         epsilon: float = 1e-5,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -85,7 +93,30 @@ class BatchNorm(nnx.BatchNorm):
         var_init: Init = 1.0,
         frozen: bool = False,
     ) -> None:
-        construct(self, locals())
+        set_options(
+            self,
+            num_features=num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            activation=activation,
+            use_running_average=use_running_average,
+            axis=axis,
+            momentum=momentum,
+            unbiased=unbiased,
+            virtual_batch_size=virtual_batch_size,
+            frozen=frozen,
+        )
+        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
+        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
+        add_statistic(self, "mean", mean_init, rngs)
+        add_statistic(self, "var", var_init, rngs)
         if momentum is None:
             start_finetuning(self)
 
@@ -95,6 +126,7 @@ class BatchNorm(nnx.BatchNorm):
         use_running_average: bool | None = None,
         *,
         mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
         update_stats: bool = True,
         finetune: bool = False,
     ) -> Array:
@@ -104,20 +136,15 @@ class BatchNorm(nnx.BatchNorm):
             x: The input.
             use_running_average: Whether to evaluate, if not as the attribute says.
             mask: Broadcasts against `x`. Where it is false, values stay out of the statistics.
+            skip: An array of the shape of `x`, added before the activation in the same pass.
             update_stats: If false, a training call stores nothing.
             finetune: Whether a training call makes the statistics the plain average over the
                 batches so far. See `start_finetuning`.
         """
         given = self.use_running_average if use_running_average is None else use_running_average
-        return batch.batch_norm(
-            NnxStore(self),
-            x,
-            given,
-            mask=mask,
-            update_stats=update_stats,
-            finetune=finetune,
-            limits=(self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None,
-        )
+        request = batch.Request(given, mask, skip, update_stats, finetune)
+        limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
+        return batch.batch_norm(NnxStore(self), x, request, limits)
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
     def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:

@@ -11,20 +11,31 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import AxesLike, IndexGroups
+from jaxnorm._core.options import AxesLike, IndexGroups
+from jaxnorm._functional.stateless import Modulation
 from jaxnorm._modules import stateless
-from jaxnorm._modules.options import LAST_AXIS, Init, as_tuples, count_groups, resolve_axis
-from jaxnorm.nnx._store import NO_METADATA, Metadata, NnxStore, construct
+from jaxnorm._modules.options import (
+    LAST_AXIS,
+    UNIT_GAIN,
+    Init,
+    as_tuples,
+    count_groups,
+    resolve_axis,
+    scale_initializer,
+)
+from jaxnorm._modules.stateless import Extras
+from jaxnorm.nnx._store import NO_METADATA, Metadata, NnxStore, add_parameter, set_options
 
 
-def _with_axis(arguments: dict[str, Any]) -> dict[str, Any]:
-    options = dict(arguments)
-    given = {name: options[name] for name in ("feature_axes", "reduction_axes") if name in options}
-    resolved = resolve_axis(options.pop("axis"), **given)
-    return options | resolved
+class _Additions:
+    """Our options' defaults, for a layer that an earlier release pickled or that was patched."""
+
+    activation: Activation | None = None
+    scale_offset = 0.0
+    cast_before_scale = False
 
 
-class LayerNorm(nnx.LayerNorm):
+class LayerNorm(nnx.LayerNorm, _Additions):
     """`jaxnorm.layer_norm` as a drop-in for `flax.nnx.LayerNorm`.
 
     Arguments not listed here are Flax's.
@@ -35,6 +46,10 @@ class LayerNorm(nnx.LayerNorm):
         bias_init: An initializer, a number or an array.
         scale_init: Likewise.
         axis: Sets `feature_axes`, and `reduction_axes` too unless that is given.
+        activation: `"relu"` or `"silu"`, applied last, in the same pass.
+        scale_offset: Added to the scale, which by default starts at `1 - scale_offset`.
+        cast_before_scale: Whether to round the normalized value to the output's dtype, and then
+            apply the parameters in that dtype.
 
     Example:
         ```python
@@ -57,7 +72,7 @@ class LayerNorm(nnx.LayerNorm):
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: Init = initializers.zeros,
-        scale_init: Init = initializers.ones,
+        scale_init: Init = UNIT_GAIN,
         reduction_axes: AxesLike = LAST_AXIS,
         feature_axes: AxesLike = LAST_AXIS,
         axis_name: Hashable | None = None,
@@ -68,21 +83,57 @@ class LayerNorm(nnx.LayerNorm):
         bias_metadata: Metadata = NO_METADATA,
         scale_metadata: Metadata = NO_METADATA,
         axis: AxesLike | None = None,
+        activation: Activation | None = None,
+        scale_offset: float = 0.0,
+        cast_before_scale: bool = False,
     ) -> None:
-        construct(self, _with_axis(locals()))
+        axes = resolve_axis(
+            type(self).__name__, axis, feature_axes=feature_axes, reduction_axes=reduction_axes
+        )
+        set_options(
+            self,
+            num_features=num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            activation=activation,
+            scale_offset=scale_offset,
+            cast_before_scale=cast_before_scale,
+            **axes,
+        )
+        scale_init = scale_initializer(scale_init, scale_offset)
+        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
+        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
 
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
     ) -> Any:
         """Returns `y`, or with a `residual` the pair `(y, x + residual)`, from one pass.
 
-        The statistics come from the values where `mask` is true.
+        The arguments are those of `jaxnorm.linen.LayerNorm`.
         """
-        return stateless.layer_norm(NnxStore(self), x, mask, residual, center=True)
+        return stateless.layer_norm(
+            NnxStore(self), x, Extras(mask, skip, modulation, residual), center=True
+        )
 
 
-class RMSNorm(nnx.RMSNorm):
-    """`jaxnorm.rms_norm` as a drop-in for `flax.nnx.RMSNorm`, with the additions of `LayerNorm`."""
+class RMSNorm(nnx.RMSNorm, _Additions):
+    """`jaxnorm.rms_norm` as a drop-in for `flax.nnx.RMSNorm`.
+
+    It has the additions of `LayerNorm`, and with `use_bias=True` a learned `bias`.
+    """
 
     def __init__(
         self,
@@ -92,7 +143,7 @@ class RMSNorm(nnx.RMSNorm):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         use_scale: bool = True,
-        scale_init: Init = initializers.ones,
+        scale_init: Init = UNIT_GAIN,
         reduction_axes: AxesLike = LAST_AXIS,
         feature_axes: AxesLike = LAST_AXIS,
         axis_name: Hashable | None = None,
@@ -102,17 +153,54 @@ class RMSNorm(nnx.RMSNorm):
         rngs: nnx.Rngs,
         scale_metadata: Metadata = NO_METADATA,
         axis: AxesLike | None = None,
+        activation: Activation | None = None,
+        scale_offset: float = 0.0,
+        cast_before_scale: bool = False,
+        use_bias: bool = False,
+        bias_init: Init = initializers.zeros,
+        bias_metadata: Metadata = NO_METADATA,
     ) -> None:
-        construct(self, _with_axis(locals()))
+        axes = resolve_axis(
+            type(self).__name__, axis, feature_axes=feature_axes, reduction_axes=reduction_axes
+        )
+        set_options(
+            self,
+            num_features=num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            activation=activation,
+            scale_offset=scale_offset,
+            cast_before_scale=cast_before_scale,
+            **axes,
+        )
+        scale_init = scale_initializer(scale_init, scale_offset)
+        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
+        if use_bias:  # Flax's layer has no such attribute, not even an empty one
+            add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
 
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        residual: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
-        return stateless.layer_norm(NnxStore(self), x, mask, residual, center=False)
+        return stateless.layer_norm(
+            NnxStore(self), x, Extras(mask, skip, modulation, residual), center=False
+        )
 
 
-class GroupNorm(nnx.GroupNorm):
+class GroupNorm(nnx.GroupNorm, _Additions):
     """`jaxnorm.group_norm` as a drop-in for `flax.nnx.GroupNorm`.
 
     Arguments not listed here are Flax's.
@@ -121,8 +209,11 @@ class GroupNorm(nnx.GroupNorm):
         bias_init: An initializer, a number or an array.
         scale_init: Likewise.
         axis: The channel axis: 1 for channels-first input.
-        activation: `"relu"` or `"silu"`, applied to the result in the same pass.
+        activation: As for `LayerNorm`.
+        scale_offset: Likewise.
     """
+
+    axis = -1  # for a layer of Flax's that `patch` gave this class
 
     def __init__(
         self,
@@ -136,7 +227,7 @@ class GroupNorm(nnx.GroupNorm):
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: Init = initializers.zeros,
-        scale_init: Init = initializers.ones,
+        scale_init: Init = UNIT_GAIN,
         reduction_axes: AxesLike | None = None,
         axis_name: Hashable | None = None,
         axis_index_groups: IndexGroups | None = None,
@@ -147,21 +238,49 @@ class GroupNorm(nnx.GroupNorm):
         scale_metadata: Metadata = NO_METADATA,
         axis: int = -1,
         activation: Activation | None = None,
+        scale_offset: float = 0.0,
     ) -> None:
         num_groups = count_groups(num_features, num_groups, group_size)
-        group_size = num_features // num_groups
-        construct(self, locals())
-        self.feature_axis = axis
+        set_options(
+            self,
+            num_features=num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            activation=activation,
+            scale_offset=scale_offset,
+            num_groups=num_groups,
+            group_size=num_features // num_groups,
+            reduction_axes=reduction_axes,
+            axis=axis,
+            feature_axis=axis,
+        )
+        scale_init = scale_initializer(scale_init, scale_offset)
+        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
+        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Normalizes `x`, with statistics from the values where `mask` is true."""
-        return stateless.group_norm(NnxStore(self), x, mask)
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
+    ) -> Array:
+        """Normalizes `x`. The arguments are those of `LayerNorm`."""
+        return stateless.group_norm(NnxStore(self), x, Extras(mask, skip, modulation))
 
 
-class InstanceNorm(nnx.InstanceNorm):
+class InstanceNorm(nnx.InstanceNorm, _Additions):
     """`jaxnorm.instance_norm` as a drop-in for `flax.nnx.InstanceNorm`.
 
-    The additions are those of `LayerNorm`, but `axis` sets `feature_axes` alone.
+    The additions are those of `LayerNorm`, less `cast_before_scale`. `axis` sets `feature_axes`.
     """
 
     def __init__(
@@ -174,7 +293,7 @@ class InstanceNorm(nnx.InstanceNorm):
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: Init = initializers.zeros,
-        scale_init: Init = initializers.ones,
+        scale_init: Init = UNIT_GAIN,
         feature_axes: AxesLike = LAST_AXIS,
         axis_name: Hashable | None = None,
         axis_index_groups: IndexGroups | None = None,
@@ -184,12 +303,40 @@ class InstanceNorm(nnx.InstanceNorm):
         bias_metadata: Metadata = NO_METADATA,
         scale_metadata: Metadata = NO_METADATA,
         axis: AxesLike | None = None,
+        activation: Activation | None = None,
+        scale_offset: float = 0.0,
     ) -> None:
-        construct(self, _with_axis(locals()))
+        axes = resolve_axis(type(self).__name__, axis, feature_axes=feature_axes)
+        set_options(
+            self,
+            num_features=num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            activation=activation,
+            scale_offset=scale_offset,
+            **axes,
+        )
+        scale_init = scale_initializer(scale_init, scale_offset)
+        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
+        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Normalizes `x`, with statistics from the values where `mask` is true."""
-        return stateless.instance_norm(NnxStore(self), x, mask)
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        modulation: Modulation | None = None,
+    ) -> Array:
+        """Normalizes `x`. The arguments are those of `LayerNorm`."""
+        return stateless.instance_norm(NnxStore(self), x, Extras(mask, skip, modulation))
 
 
 class LocalResponseNorm(nnx.Module):

@@ -12,8 +12,8 @@ from flax.nnx.nn import dtypes
 from jax import Array
 
 from jaxnorm._backends.spec import Shape
-from jaxnorm._modules.operands import Operands, output_dtype
-from jaxnorm._modules.options import as_tuples, initial_value
+from jaxnorm._modules.options import Init, as_tuples, initial_value
+from jaxnorm._modules.store import Operands, output_dtype
 
 Metadata = Mapping[str, Any]
 NO_METADATA: Metadata = MappingProxyType({})
@@ -31,31 +31,27 @@ def variable_shape(num_features: int | Sequence[int]) -> Shape:
     return tuple(num_features) if isinstance(num_features, Sequence) else (num_features,)
 
 
-def construct(layer: Any, arguments: dict[str, Any]) -> None:
-    """Sets up a layer from its constructor's arguments, drawing keys in Flax's order."""
-    options = {name: value for name, value in arguments.items() if name != "self"}
-    rngs, shape = options.pop("rngs"), variable_shape(options["num_features"])
-    for name in ("scale", "bias"):
-        if f"use_{name}" not in options:
-            continue
-        init, metadata = options.pop(f"{name}_init"), options.pop(f"{name}_metadata")
-        if options[f"use_{name}"]:
-            value = initial_value(name, init, rngs.params(), shape, options["param_dtype"])
-            setattr(layer, name, nnx.Param(value, **metadata))
-        else:
-            setattr(layer, name, nnx.data(None))
-    for name in ("mean", "var"):
-        if f"{name}_init" in options:
-            init = options.pop(f"{name}_init")
-            key = rngs.params() if callable(init) else None
-            setattr(layer, name, nnx.BatchStat(initial_value(name, init, key, shape, jnp.float32)))
+def add_parameter(
+    layer: Any, name: str, used: bool, init: Init, metadata: Metadata, rngs: nnx.Rngs
+) -> None:
+    """Adds the scale or the bias, once the layer has its options. Flax draws keys in that order."""
+    if not used:
+        setattr(layer, name, nnx.data(None))
+        return
+    shape = variable_shape(layer.num_features)
+    value = initial_value(name, init, rngs.params(), shape, layer.param_dtype)
+    setattr(layer, name, nnx.Param(value, **metadata))
+
+
+def add_statistic(layer: Any, name: str, init: Init, rngs: nnx.Rngs) -> None:
+    key = rngs.params() if callable(init) else None
+    value = initial_value(name, init, key, variable_shape(layer.num_features), jnp.float32)
+    setattr(layer, name, nnx.BatchStat(value))
+
+
+def set_options(layer: Any, **options: Any) -> None:
     for name, value in options.items():
         setattr(layer, name, as_tuples(value))
-
-
-def _widens(x: Array, dtype: Any) -> bool:
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.issubdtype(x.dtype, jnp.inexact) and jnp.promote_types(x.dtype, dtype) == dtype
 
 
 def _unflatten(value: Any, shape: Shape) -> Any:
@@ -72,25 +68,18 @@ class NnxStore:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
-    def operands(self, x: Array, shape: Shape, residual: Array | None = None) -> Operands:
+    def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
         layer = self.layer
         # The running statistics have a say in the dtype, but are never converted themselves.
         names = [name for name in ("mean", "var", "scale", "bias") if hasattr(layer, name)]
         values = {name: self.read(name) for name in names}
-        if layer.promote_dtype is dtypes.promote_dtype:
-            dtype = output_dtype(layer.dtype, x, residual, *values.values())
-            parameters = values["scale"], values.get("bias")
-            scale, bias = jax.tree.map(lambda value: jnp.asarray(value, dtype), parameters)
-            # Widening changes no value, and would double the memory that a kernel reads.
-            promoted = x if _widens(x, dtype) else x.astype(dtype)
-        else:
-            promoted, *rest = layer.promote_dtype((x, *values.values()), dtype=layer.dtype)
-            values = dict(zip(names, rest, strict=True))
-            scale, bias = values["scale"], values.get("bias")
-            dtype = output_dtype(layer.dtype, promoted, residual, scale, bias)
-        if residual is None:  # a residual stream keeps its precision, whatever the layer's dtype
-            x = promoted
-        return Operands(x, _unflatten(scale, shape), _unflatten(bias, shape), dtype)
+        # Flax's own function would narrow x and the parameters to `dtype`, which may not hold them.
+        if layer.promote_dtype is not dtypes.promote_dtype:
+            x, *rest = layer.promote_dtype((x, *values.values()), dtype=layer.dtype)
+            values = {n: v for n, v in zip(names, rest, strict=True) if n in ("scale", "bias")}
+        dtype = output_dtype(layer.dtype, x, *others, *values.values())
+        scale, bias = (_unflatten(values.get(name), shape) for name in ("scale", "bias"))
+        return Operands(x, scale, bias, dtype)
 
     def moments(self, shape: Shape) -> tuple[Array, Array]:
         return _unflatten(self.read("mean"), shape), _unflatten(self.read("var"), shape)

@@ -12,7 +12,9 @@ execute_process(
 # One library for each instruction set. Within a single one, the linker could give the baseline
 # code an AVX2 copy of a function that both use.
 function(add_kernels isa)
-  add_library(${isa} MODULE src/handler.cc src/rows.cc src/columns.cc src/channels.cc src/lrn.cc)
+  add_library(${isa} MODULE
+    src/sweeps.cc src/rows_backward.cc src/rows_forward.cc src/columns.cc src/lrn.cc
+    src/channels.cc src/handler.cc src/call.cc src/threads.cc)
   set_target_properties(${isa} PROPERTIES
     PREFIX kernels_ SUFFIX .so CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

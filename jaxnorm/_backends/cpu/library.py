@@ -12,6 +12,8 @@ from typing import NamedTuple
 import jax
 
 TARGET = "jaxnorm"
+CONTRACT_VERSION = 2  # as in src/call.h
+_REINSTALL = "install jaxnorm again with pip's --force-reinstall --no-deps --no-cache-dir"
 _lock = threading.Lock()
 
 
@@ -30,7 +32,14 @@ def _folder() -> Path | None:
 
 def _register(folder: Path) -> str:
     def open_library(name: str) -> ctypes.CDLL:
-        return ctypes.CDLL(str(folder / f"kernels_{name}.so"))
+        library = ctypes.CDLL(str(folder / f"kernels_{name}.so"))
+        version = getattr(library, "jaxnorm_contract_version", lambda: 1)()  # the first had none
+        if version != CONTRACT_VERSION:
+            raise ValueError(
+                f"they are stale, of version {version} where {CONTRACT_VERSION} is needed; "
+                f"{_REINSTALL}"
+            )
+        return library
 
     supported = ["baseline", "avx2"][: 1 + open_library("baseline").jaxnorm_supports_avx2()]
     name = os.environ.get("JAXNORM_INSTRUCTION_SET") or supported[-1]
@@ -48,7 +57,9 @@ def _register(folder: Path) -> str:
 def _load() -> Status:
     folder = _folder()
     if folder is None:
-        return Status(None, "the CPU kernels were not built; reinstall with a C++17 compiler")
+        return Status(
+            None, f"the CPU kernels were not built; get a C++17 compiler and {_REINSTALL}"
+        )
     try:
         return Status(_register(folder), None)
     except (OSError, AttributeError, RuntimeError, ValueError) as error:
@@ -61,3 +72,12 @@ def load() -> Status:
     """Registers the kernels on the first call. A library that is there but fails warns once."""
     with _lock:
         return _load()
+
+
+def load_kernels() -> bool:
+    """Registers the CPU kernels with XLA now, and tells whether there are any.
+
+    The first layer that needs them does this too. A process that only loads a stored executable,
+    with `jax.experimental.serialize_executable`, calls no layer, and so must call this first.
+    """
+    return load().problem is None

@@ -5,7 +5,7 @@ parameters `(problems, width)`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,32 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxnorm._backends.gpu.registers import Part, Ref, parts_of, row_means, rows_of, write
 from jaxnorm._backends.gpu.tiles import Tiles
-from jaxnorm._backends.spec import Spec
+from jaxnorm._backends.spec import Arrays, Spec
+from jaxnorm._backends.xla.values import FLUSH_MARGIN
 
-Arrays = dict[str, Array]
 Refs = dict[str, Ref]
 
 # Each backward block writes its own sums for the parameter gradients, which is extra traffic.
-# This is three blocks for each of an H100's 132 multiprocessors.
-_BACKWARD_BLOCKS = 3 * 132
+# So there are only as many as an H100 runs at once: three on each multiprocessor, and two where
+# a wide row takes more registers.
+_MULTIPROCESSORS = 132
+_MOST_RESIDENT_BLOCKS = 3
+_WIDE_ROW = 6144
+
+
+def _backward_blocks(tiles: Tiles) -> int:
+    resident = _MOST_RESIDENT_BLOCKS - (tiles.width >= _WIDE_ROW)
+    return min(tiles.count, math.ceil(resident * _MULTIPROCESSORS / tiles.problems))
+
+
+def _rstd(spec: Spec, var: Array) -> Array:
+    """NaN where the variance left float32's range, as in the XLA formulas."""
+    total = var + spec.epsilon
+    floor = FLUSH_MARGIN * float(jnp.finfo(jnp.float32).tiny)
+    if spec.epsilon < floor:
+        total *= (total >= floor).astype(jnp.float32)
+    rstd = lax.rsqrt(total)
+    return rstd + total * rstd * 0
 
 
 def _forward_block(spec: Spec, tiles: Tiles, block: Array, refs: Refs) -> None:
@@ -34,7 +52,7 @@ def _forward_block(spec: Spec, tiles: Tiles, block: Array, refs: Refs) -> None:
     def load(part: Part) -> Array:
         x = part.load(refs["x"].at[rows])
         if "residual" in refs:
-            x += part.load(refs["residual"].at[rows])
+            x += part.load(refs["residual"].at[rows]).astype(x.dtype)
             part.store(refs["total"].at[rows], x)
         return x.astype(jnp.float32)
 
@@ -52,7 +70,7 @@ def _forward_block(spec: Spec, tiles: Tiles, block: Array, refs: Refs) -> None:
         write(refs["mean"], rows, rough + offset)
     var = row_means(tiles, [x * x for x in xs])
     write(refs["var"], rows, var)
-    rstd = lax.rsqrt(var + spec.epsilon)
+    rstd = _rstd(spec, var)
     for part, x in zip(parts, xs, strict=True):
         y = _scaled(part, refs, x * part.spread(rstd))
         if "bias" in refs:
@@ -67,7 +85,7 @@ def _scaled(part: Part, refs: Refs, values: Array) -> Array:
 def _backward_tile(spec: Spec, tiles: Tiles, index: Array, refs: Refs, sums: list[Refs]) -> None:
     """Writes one tile of `dx`, and adds its terms of the parameter gradients to `sums`."""
     parts, (rows, repeated) = parts_of(tiles), rows_of(tiles, index)
-    rstd = lax.rsqrt(parts[0].load_statistic(refs["var"], rows) + spec.epsilon)
+    rstd = _rstd(spec, parts[0].load_statistic(refs["var"], rows))
     hs, gs = [], []
     for part, running in zip(parts, sums, strict=True):
         x, dy = (part.load(refs[name].at[rows]).astype(jnp.float32) for name in ("x", "dy"))
@@ -79,6 +97,8 @@ def _backward_tile(spec: Spec, tiles: Tiles, index: Array, refs: Refs, sums: lis
             ref[...] = part.read(ref) + part.without_rows(repeated, term)
         hs.append(h)
         gs.append(_scaled(part, refs, dy))
+    if "dx" not in refs:
+        return
     mean_gh = row_means(tiles, [g * h for g, h in zip(gs, hs, strict=True)])
     mean_g = row_means(tiles, gs) if spec.center else None
     for part, g, h in zip(parts, gs, hs, strict=True):
@@ -138,7 +158,7 @@ def _launch(
     return dict(zip(outputs, results, strict=True))
 
 
-def forward(spec: Spec, tiles: Tiles, inputs: Arrays) -> Arrays:
+def forward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays) -> Arrays:
     """`y` and `var`; `mean` if the layer centres; `total` if there is a residual."""
     x = inputs["x"]
     outputs = {"y": jax.ShapeDtypeStruct(x.shape, spec.dtype)}
@@ -150,17 +170,18 @@ def forward(spec: Spec, tiles: Tiles, inputs: Arrays) -> Arrays:
     return _launch("jaxnorm_forward", body, tiles.count, inputs, outputs)
 
 
-def backward(spec: Spec, tiles: Tiles, inputs: Arrays) -> Arrays:
-    """`dx`, and the gradient of each parameter among the inputs."""
+def backward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays) -> Arrays:
+    """The gradients that are named in `results`."""
     x = inputs["x"]
-    blocks = min(tiles.count, math.ceil(_BACKWARD_BLOCKS / tiles.problems))
-    wanted = [f"d{name}" for name in ("scale", "bias") if name in inputs]
+    blocks = _backward_blocks(tiles)
+    wanted = [name for name in ("dscale", "dbias") if name in results]
     by_block = jax.ShapeDtypeStruct((tiles.problems, blocks, tiles.width), jnp.float32)
-    outputs = {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype)} | dict.fromkeys(wanted, by_block)
+    outputs = {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype)} if "dx" in results else {}
+    outputs |= dict.fromkeys(wanted, by_block)
     sums = tuple(
         {name: plgpu.SMEM(part.shape, jnp.float32) for name in wanted} for part in parts_of(tiles)
     )
     body = partial(_backward_block, spec, tiles, blocks)
-    results = _launch("jaxnorm_backward", body, blocks, inputs, outputs, sums)
+    grads = _launch("jaxnorm_backward", body, blocks, inputs, outputs, sums)
     # Atomic additions would save this step, but their order would vary from run to run.
-    return results | {name: results[name].sum(1) for name in wanted}
+    return grads | {name: grads[name].sum(1) for name in wanted}

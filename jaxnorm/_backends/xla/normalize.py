@@ -1,36 +1,57 @@
 """Normalization by mean and variance, and its gradient.
 
-With `h = (x - mean) * rstd` and `g = dy * scale`:
-
-    y = h * scale + bias
+    h = (x - mean) * rstd                  rstd = (var + epsilon) ** -0.5
+    y = activation(z)                      z = h * scale + bias + skip
+    dz = dy * activation'(z)               g = dz * scale
+    dscale = sum(dz * h)                   dbias = sum(dz)
     dx = rstd * (g - mean(g) - h * mean(g * h))
 
 Each pass recomputes `h` from `x`. Left to itself, XLA would notice the repetition and store `h`
 or the activation's slope instead, which costs more. So each pass of the gradient takes its own
-copy of the statistics from behind an `optimization_barrier`.
+copy of the statistics from behind a `barrier`.
 """
 
-import jax
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._backends.spec import Spec
-from jaxnorm._backends.xla.statistics import count, moments_about, sample, sum_by_feature
+from jaxnorm._backends.spec import Arrays, Spec, working_dtype
+from jaxnorm._backends.xla.activations import RULES
+from jaxnorm._backends.xla.statistics import count, moments_about, sample
+from jaxnorm._backends.xla.tuning import apart_from_its_sum, barrier, sum_by_feature
+from jaxnorm._backends.xla.values import clean_padding, is_kept, unless_flushed, widen
 
 
-def _rstd(spec: Spec, mean: Array, var: Array) -> Array:
-    return lax.rsqrt(var + spec.epsilon).astype(mean.dtype)
+def inverse_deviation(spec: Spec, mean: Array, var: Array) -> Array:
+    """NaN where the variance left the dtype's range: 0 would make plausible outputs."""
+    total = unless_flushed(var, spec.epsilon)
+    rstd = lax.rsqrt(total)
+    return (rstd + lax.stop_gradient(total * rstd) * 0).astype(mean.dtype)
 
 
-def _standardize(spec: Spec, x: Array, mean: Array, rstd: Array) -> Array:
-    """`h`."""
-    x = x.astype(mean.dtype)
+def _h(spec: Spec, x: Array, mean: Array, rstd: Array, mask: Array | None) -> Array:
+    x = widen(clean_padding(x, mask), mean.dtype)
     return (x - mean if spec.center else x) * rstd
 
 
-def _affine(h: Array, scale: Array | None, bias: Array | None) -> Array:
-    h = h if scale is None else h * scale
-    return h if bias is None else h + bias
+def _scaled(values: Array, scale: Array | None) -> Array:
+    return values if scale is None else values * scale
+
+
+def _z(h: Array, scale: Array | None, bias: Array | None, skip: Array | None) -> Array:
+    z = _scaled(h, scale)
+    z = z if bias is None else z + bias
+    return z if skip is None else z + widen(skip, z.dtype)
+
+
+def _dz(spec: Spec, z: Array, dy: Array) -> Array:
+    return RULES[spec.activation].backward(z, widen(dy, z.dtype))
+
+
+def _sums_both_ways(spec: Spec) -> bool:
+    """Whether the statistics' sums and the parameters' have no axis in common, and so no pass."""
+    return set(spec.reduced) <= set(spec.features)
 
 
 def apply(
@@ -40,44 +61,27 @@ def apply(
     var: Array,
     scale: Array | None = None,
     bias: Array | None = None,
-) -> tuple[Array]:
+    skip: Array | None = None,
+    mask: Array | None = None,
+) -> Arrays:
     """`y`, from given statistics."""
-    z = _affine(_standardize(spec, x, mean, _rstd(spec, mean, var)), scale, bias)
-    if spec.activation is not None:
-        z = {"relu": jax.nn.relu, "silu": jax.nn.silu}[spec.activation](z)
-    return (z.astype(spec.dtype),)
+    z = _z(_h(spec, x, mean, inverse_deviation(spec, mean, var), mask), scale, bias, skip)
+    rule = RULES[spec.activation]
+    return {"y": (rule.differentiable if spec.plain else rule.forward)(z).astype(spec.dtype)}
 
 
 def forward(
-    spec: Spec,
-    x: Array,
-    residual: Array | None = None,
-    scale: Array | None = None,
-    bias: Array | None = None,
-    mask: Array | None = None,
-) -> tuple[Array, ...]:
-    """`y`, the mean and the variance, and then `x + residual` if there is a residual."""
+    spec: Spec, x: Array, residual: Array | None = None, mask: Array | None = None, **shaping: Array
+) -> Arrays:
+    """`y` and the statistics of `total = x + residual`. `shaping` is as for `apply`."""
     total, corner = x, sample(spec, x, mask)
     if residual is not None:
         # The pilot does not wait for the total, so the pass that writes it can also sum it.
+        residual = widen(residual, x.dtype)
         total, corner = x + residual, corner + sample(spec, residual, mask)
-    mean, var = moments_about(spec, total, corner, mask)
-    (y,) = apply(spec, total, mean, var, scale, bias)
-    return (y, mean, var) if residual is None else (y, mean, var, total)
-
-
-def _before_activation(
-    spec: Spec, h: Array, dy: Array, scale: Array | None, bias: Array | None
-) -> Array:
-    """The cotangent of `h * scale + bias`, which is recomputed rather than saved."""
-    dy = dy.astype(h.dtype)
-    if spec.activation is None:
-        return dy
-    z = _affine(h, scale, bias)
-    if spec.activation == "relu":
-        return jnp.where(z > 0, dy, 0)
-    gate = jax.nn.sigmoid(z)
-    return dy * gate * (1 + z * (1 - gate))
+    wide = widen(total, working_dtype(x.dtype, spec.dtype))
+    moments = moments_about(spec, wide, corner, mask)
+    return {**apply(spec, wide, **moments, **shaping, mask=mask), **moments, "total": total}
 
 
 def sums(
@@ -88,30 +92,36 @@ def sums(
     var: Array,
     scale: Array | None = None,
     bias: Array | None = None,
-) -> tuple[Array, Array, Array, Array]:
-    """`sum(g)` and `sum(g * h)` for each statistic, then `dscale` and `dbias`.
+    skip: Array | None = None,
+    mask: Array | None = None,
+) -> Arrays:
+    """`sum(g)` and `sum(g * h)` for each statistic, and every gradient but `dx`.
 
     Padding is summed too: its outputs depend on the statistics like any other.
     """
+    copies = iter(barrier([(mean, inverse_deviation(spec, mean, var))] * 5))
 
-    def terms(mean: Array, rstd: Array) -> tuple[Array, Array]:
-        h = _standardize(spec, x, mean, rstd)
-        dz = _before_activation(spec, h, dy, scale, bias)
-        # This rounds nothing. It keeps the product out of the library call that sums it on the
-        # CPU, which in jaxlib 0.10 can be tens of times slower with the product than without.
-        bits = jnp.finfo(h.dtype)
-        return dz, lax.reduce_precision(dz * h, bits.nexp, bits.nmant)
+    def dz_and_h() -> tuple[Array, Array]:
+        mean, rstd = next(copies)
+        h = _h(spec, x, mean, rstd, mask)
+        return _dz(spec, _z(h, scale, bias, skip), dy), h
 
-    own, spare = lax.optimization_barrier([(mean, _rstd(spec, mean, var))] * 2)
-    dz, dzh = terms(*own)
-    if spec.activation == "relu":  # XLA would store a mask that both sums used
-        _, dzh = terms(*spare)
-    dz, dzh = sum_by_feature(spec, dz), sum_by_feature(spec, dzh)
-    sum_g, sum_gh = (
-        jnp.sum(_affine(v, scale, None), spec.reduced, keepdims=True) for v in (dz, dzh)
-    )
+    def by_feature() -> tuple[Array, Array]:
+        first = dz_and_h()
+        # After a ReLU, XLA would store a mask that both sums used.
+        dz, h = dz_and_h() if spec.activation == "relu" else first
+        return sum_by_feature(spec, first[0]), sum_by_feature(spec, apart_from_its_sum(dz * h))
+
+    dskip = dz_and_h()[0].astype(spec.dtype)
+    for_statistics = for_parameters = by_feature()
+    if spec.activation and _sums_both_ways(spec):
+        for_parameters = by_feature()
     shared = tuple(axis for axis in range(x.ndim) if axis not in spec.features)
-    return sum_g, sum_gh, jnp.sum(dzh, shared, keepdims=True), jnp.sum(dz, shared, keepdims=True)
+    sum_g, sum_gh = (
+        jnp.sum(_scaled(s, scale), spec.reduced, keepdims=True) for s in for_statistics
+    )
+    dbias, dscale = (jnp.sum(s, shared, keepdims=True) for s in for_parameters)
+    return {"sum_g": sum_g, "sum_gh": sum_gh, "dscale": dscale, "dbias": dbias, "dskip": dskip}
 
 
 def input_grad(
@@ -124,35 +134,33 @@ def input_grad(
     mean_gh: Array,
     scale: Array | None = None,
     bias: Array | None = None,
+    skip: Array | None = None,
     mask: Array | None = None,
     dtotal: Array | None = None,
-) -> tuple[Array]:
+) -> Arrays:
     """`dx`, from given means of `g` and `g * h`. `dtotal` is added to it."""
-    mean, rstd, mean_gh = lax.optimization_barrier((mean, _rstd(spec, mean, var), mean_gh))
-    h = _standardize(spec, x, mean, rstd)
-    g = _affine(_before_activation(spec, h, dy, scale, bias), scale, None)
+    mean, rstd = barrier((mean, inverse_deviation(spec, mean, var)))
+    h = _h(spec, x, mean, rstd, mask)
+    g = _scaled(_dz(spec, _z(h, scale, bias, skip), dy), scale)
     through_stats = h * mean_gh + mean_g if spec.center else h * mean_gh
-    if mask is not None:
-        through_stats = jnp.where(mask, through_stats, 0)
-    dx = rstd * (g - through_stats)
+    if mask is None:
+        dx = rstd * (g - through_stats)
+    else:
+        dx = jnp.where(is_kept(x, mask), rstd * (g - jnp.where(mask, through_stats, 0)), 0)
     if dtotal is not None:
         dx += dtotal.astype(dx.dtype)
-    return (dx.astype(x.dtype),)
+    return {"dx": dx.astype(x.dtype)}
 
 
-def backward(
-    spec: Spec,
-    x: Array,
-    dy: Array,
-    mean: Array,
-    var: Array,
-    scale: Array | None = None,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    dtotal: Array | None = None,
-) -> tuple[Array, Array, Array]:
-    """`dx`, `dscale` and `dbias`. After a residual, `x` is the total and `dtotal` its cotangent."""
-    sum_g, sum_gh, dscale, dbias = sums(spec, x, dy, mean, var, scale, bias)
-    m = jnp.maximum(count(spec, x, mask), 1)
-    (dx,) = input_grad(spec, x, dy, mean, var, sum_g / m, sum_gh / m, scale, bias, mask, dtotal)
-    return dx, dscale, dbias
+def backward(spec: Spec, dtotal: Array | None = None, **operands: Array) -> Arrays:
+    """Every gradient. After a residual, `x` is the total and `dtotal` its cotangent."""
+    grads = sums(spec, **operands)
+    m = jnp.maximum(count(spec, operands["x"], operands.get("mask")), 1)
+    means = {"mean_g": grads["sum_g"] / m, "mean_gh": grads["sum_gh"] / m}
+    if spec.activation == "relu" and operands.pop("skip", None) is not None:
+        # A ReLU rounds nothing, so dskip is dz: one array is read in place of two.
+        spec, operands["dy"] = replace(spec, activation=None), barrier(grads["dskip"])
+        if _sums_both_ways(spec):
+            grads = sums(spec, **operands)
+        grads["dskip"] = operands["dy"]
+    return grads | input_grad(spec, **operands, **means, dtotal=dtotal)

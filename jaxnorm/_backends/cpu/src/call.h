@@ -1,17 +1,33 @@
-// One call from XLA: named buffers, sizes and options. Kernels see nothing else of XLA.
+// One call from XLA: an operation, its options and its buffers. Kernels see nothing else of XLA.
+//
+// operations.py declares the operations. A kernel asks for each buffer by name, and the call fails
+// if one is left over.
 #pragma once
 
-#include <stdexcept>
-#include <string>
+#include <array>
 #include <string_view>
-#include <vector>
 
 #include "pairs.h"
+#include "scratch.h"
 #include "threads.h"
 
 namespace jaxnorm {
 
-enum class Dtype { kOther, kFloat16, kBFloat16, kFloat32, kFloat64 };
+// Raise it, here and in library.py, whenever the buffers or the attributes change meaning.
+constexpr int kContractVersion = 2;
+
+enum class Operation {
+  kForward,
+  kBackward,
+  kMoments,
+  kApply,
+  kSums,
+  kInputGrad,
+  kLrnForward,
+  kLrnBackward
+};
+enum class Activation { kNone, kRelu, kSilu };
+enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 template <class T>
 constexpr Dtype kDtype = std::is_same_v<T, Float16>                    ? Dtype::kFloat16
@@ -19,9 +35,19 @@ constexpr Dtype kDtype = std::is_same_v<T, Float16>                    ? Dtype::
                          : std::is_same_v<T, float>                    ? Dtype::kFloat32
                                                                        : Dtype::kFloat64;
 
-inline void require(bool condition, std::string_view subject, const char* complaint) {
-  if (!condition) throw std::invalid_argument(std::string(subject) + " " + complaint);
-}
+// Throws std::invalid_argument unless the condition holds.
+void require(bool condition, std::string_view subject, const char* complaint);
+
+struct NormOptions {
+  double epsilon;
+  bool center;
+  Activation activation;
+};
+
+struct WindowOptions {
+  Index before, after;
+  double k, alpha, beta;
+};
 
 struct Buffer {
   std::string_view name;
@@ -29,6 +55,7 @@ struct Buffer {
   Dtype dtype;
   Index size;
   bool is_result;
+  mutable bool is_used;
 };
 
 // A scale or a bias: one for each problem of a batch, or one for all.
@@ -40,59 +67,55 @@ struct Parameter {
   const T* operator[](Index problem) const { return data + problem * stride; }
 };
 
-// A call whose large buffers add up to this much would flush a typical last-level cache anyway.
-constexpr Index kStreamingBytes = 18 << 20;
-
-struct Call {
-  std::vector<Buffer> buffers;
-  std::vector<Index> sizes;  // the kernel's view of x
-  std::vector<double> options;
+class Call {
+ public:
+  Operation operation;
+  std::array<Index, 6> sizes;  // the kernel's view of x
+  Index values;                // their product
+  NormOptions norm;            // for all operations but LRN's
+  WindowOptions window;        // for LRN's
   Threads threads;
 
-  const Buffer* find(std::string_view name) const {
-    for (const Buffer& buffer : buffers) {
-      if (buffer.name == name) return &buffer;
-    }
-    return nullptr;
-  }
-
+  void add(const Buffer& buffer);
   bool has(std::string_view name) const { return find(name); }
-
-  const Buffer& get(std::string_view name) const {
-    require(has(name), name, "is missing");
-    return *find(name);
-  }
-
-  // The data of a buffer, checked. T is const for one that is only read.
-  template <class T>
-  T* data(std::string_view name, Index size) const {
-    const Buffer& buffer = get(name);
-    require(buffer.dtype == kDtype<std::remove_const_t<T>>, name, "has the wrong dtype");
-    require(buffer.size == size, name, "has the wrong size");
-    require(buffer.is_result || std::is_const_v<T>, name, "is not a result");
-    return static_cast<T*>(buffer.data);
-  }
+  const Buffer& get(std::string_view name) const;
+  void require_operation(std::initializer_list<Operation> known) const;
+  void require_all_used() const;
 
   template <class T>
-  T* optional(std::string_view name, Index size) const {
-    return has(name) ? data<T>(name, size) : nullptr;
+  const T* input(std::string_view name, Index size) const {
+    return static_cast<const T*>(take(name, kDtype<T>, size, false));
+  }
+  template <class T>
+  T* result(std::string_view name, Index size) const {
+    return static_cast<T*>(take(name, kDtype<T>, size, true));
+  }
+
+  // These three give null for a buffer that the call lacks.
+  template <class T>
+  const T* optional_input(std::string_view name, Index size) const {
+    return has(name) ? input<T>(name, size) : nullptr;
+  }
+  template <class T>
+  T* optional_result(std::string_view name, Index size) const {
+    return has(name) ? result<T>(name, size) : nullptr;
+  }
+  template <class T>
+  Sink<T> optional_sink(std::string_view name, Index run) const {
+    return has(name) ? sink<T>(name, run) : Sink<T>{};
   }
 
   // A result of the size of x, written in runs whose starts and lengths are multiples of `run`.
   template <class T>
   Sink<T> sink(std::string_view name, Index run) const {
-    const Index size = get("x").size;
-    T* const start = data<T>(name, size);
-    Index traffic = 0;
-    for (const Buffer& buffer : buffers) traffic += buffer.size == size ? size * sizeof(T) : 0;
-    const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * sizeof(T)) % 64 == 0;
-    return {start, aligned && traffic >= kStreamingBytes};
+    T* const start = result<T>(name, values);
+    return {start, should_stream(start, run, sizeof(T))};
   }
 
   template <class T>
   Parameter<T> parameter(std::string_view name, Index problems, Index size) const {
-    if (get(name).size == size) return {data<const T>(name, size), 0};
-    return {data<const T>(name, problems * size), size};
+    if (get(name).size == size) return {input<T>(name, size), 0};
+    return {input<T>(name, problems * size), size};
   }
 
   // Calls body(In{}, Out{}) with the stored types of x and of y, or of dy.
@@ -110,40 +133,26 @@ struct Call {
             "x and y", "have an unsupported pair of dtypes");
   }
 
-  // The same for a kernel that can take bfloat16 in pairs, if runs of `run` values allow that.
+  // The same for a kernel that can take bfloat16 in pairs, if `in_pairs`.
   template <class Body>
-  void with_types(Index run, Body body) const {
+  void with_types(bool in_pairs, Body body) const {
     with_types([&](auto x, auto y) {
       if constexpr (kDtype<decltype(x)> == Dtype::kBFloat16 && sizeof x == sizeof y) {
-        if (run % kPair == 0) return body(PairedBFloat16{}, PairedBFloat16{});
+        if (in_pairs) return body(PairedBFloat16{}, PairedBFloat16{});
       }
       body(x, y);
     });
   }
+
+ private:
+  const Buffer* find(std::string_view name) const;
+  void* take(std::string_view name, Dtype dtype, Index size, bool is_result) const;
+  bool should_stream(const void* start, Index run, Index value_bytes) const;
+
+  std::array<Buffer, 16> buffers_;
+  size_t buffer_count_ = 0;
 };
 
-// The options of every kernel but LRN's.
-struct NormOptions {
-  enum Activation { kIdentity, kRelu, kSilu };
-
-  explicit NormOptions(const Call& call)
-      : epsilon(call.options.at(0)),
-        center(call.options.at(1) != 0),
-        activation(call.options.at(2) == 1   ? kRelu
-                   : call.options.at(2) == 2 ? kSilu
-                                             : kIdentity) {}
-
-  template <class T>
-  T inverse_deviation(T var) const {
-    return 1 / std::sqrt(var + T(epsilon));
-  }
-
-  double epsilon;
-  bool center;
-  Activation activation;
-};
-
-// Each runs the backward pass if the call has a dy, and otherwise the forward pass.
 void run_rows(const Call& call);
 void run_columns(const Call& call);
 void run_channels(const Call& call);

@@ -1,169 +1,307 @@
 // Batch, group and instance norm: parameters are per channel, statistics per group of channels.
 //
-// Each pass first gathers sums and then emits its large result. A call may ask for either half
-// alone, by the buffers that it names, which leaves room for a collective between them.
-#include "statistics.h"
+// Every operation takes each unit through four steps: prepare, gather sums over each tile, combine
+// them, and emit each tile. This file has those steps and their schedule. It touches no array of
+// the size of x: sweeps.cc does that.
+#include "measure.h"
+#include "sweeps.h"
 
 namespace jaxnorm {
 namespace {
 
-template <class Body>
-void with_activation(NormOptions::Activation activation, Body body) {
-  using A = NormOptions::Activation;
-  if (activation == A::kIdentity) body(std::integral_constant<A, A::kIdentity>{});
-  if (activation == A::kRelu) body(std::integral_constant<A, A::kRelu>{});
-  if (activation == A::kSilu) body(std::integral_constant<A, A::kSilu>{});
-}
+// With at least this many units for each thread, the last one to finish keeps few others waiting.
+constexpr Index kUnitsPerThread = 4;
 
-// The steps that sweep over a tile. Each is null if the call does not ask for its result.
 template <class T>
-struct Sweeps {
-  typename Tiling<T>::TileStep gather, emit;
+class Channels {
+ public:
+  explicit Channels(const Call& call)
+      : call_(call),
+        op_(call.operation),
+        tiling_(call, kLanes<T>),
+        tasks_(tiling_.slabs.count() * tiling_.strips),
+        workers_(call.threads.workers(tasks_ * tiling_.tiles)),
+        unit_by_unit_(tiling_.tiles == 1 || tasks_ >= kUnitsPerThread * workers_ || workers_ == 1),
+        slots_(unit_by_unit_ ? workers_ : tasks_),
+        tables_((slots_ + workers_) * kCoefficients, tiling_.unit_channels),
+        sums_(slots_ * tiling_.tiles * 2, tiling_.unit_channels + 1),
+        lines_(tiling_.by_lanes ? call.threads.count * kLaneArrays : 0,
+               tiling_.fold * tiling_.unit_channels * tiling_.after),
+        sweeps_(make_sweeps(call, tiling_, lines_)),
+        mask_(call.optional_input<T>("mask", call.values / tiling_.channels)),
+        grads_(call, tiling_.slabs, tiling_.channels) {
+    const Index n = tiling_.statistics();
+    if (measures()) {
+      mean_ = new_mean_ = call.result<T>("mean", n);
+      var_ = new_var_ = call.result<T>("var", n);
+    } else {
+      mean_ = call.input<T>("mean", n);
+      var_ = call.input<T>("var", n);
+    }
+    if (op_ != Operation::kMoments) {
+      scale_ = call.parameter<T>("scale", tiling_.problems, tiling_.channels);
+      bias_ = call.parameter<T>("bias", tiling_.problems, tiling_.channels);
+    }
+    if (op_ == Operation::kSums) {
+      sum_g_ = call.result<T>("sum_g", n);
+      sum_gh_ = call.result<T>("sum_gh", n);
+    }
+    if (op_ == Operation::kInputGrad) {
+      mean_g_ = call.input<T>("mean_g", n);
+      mean_gh_ = call.input<T>("mean_gh", n);
+    }
+    require(sums_grads() || !(call.has("dscale") || call.has("dbias")), "a parameter's gradient",
+            "is not a result of this operation");
+  }
+
+  void run() const { unit_by_unit_ ? run_unit_by_unit() : run_step_by_step(); }
+
+ private:
+  // A unit, the chunk of slabs that it is in, and the slot of scratch that its steps share.
+  struct Work {
+    Unit unit;
+    Index chunk, slot;
+  };
+
+  // Tiles are emitted last to first, which finds the most of them still in the cache.
+  void run_unit_by_unit() const {
+    const auto run_task = [&](Index task, Index worker) {
+      const Index chunk = task / tiling_.strips;
+      for (Index slab = tiling_.slabs.begin(chunk); slab < tiling_.slabs.end(chunk); ++slab) {
+        const Work work{tiling_.unit(slab, task % tiling_.strips), chunk, worker};
+        prepare(work);
+        for (Index tile = 0; tile < tiling_.tiles; ++tile) gather(work, tile, worker);
+        combine(work);
+        for (Index tile = tiling_.tiles; tile-- > 0;) emit(work, tile, worker);
+      }
+    };
+    call_.threads.run({Phase(tasks_, run_task), adding_up()});
+  }
+
+  // Too few units to keep the threads busy: all take each step together. A chunk is one slab.
+  void run_step_by_step() const {
+    const auto work = [&](Index task) {
+      const Index slab = task / tiling_.strips;
+      return Work{tiling_.unit(slab, task % tiling_.strips), slab, task};
+    };
+    // Neighbouring tasks are neighbours in memory.
+    const auto on_tile = [&](auto step) {
+      return [=](Index i, Index worker) {
+        const Index strips = tiling_.strips, slab = i / strips / tiling_.tiles;
+        (this->*step)(work(slab * strips + i % strips), i / strips % tiling_.tiles, worker);
+      };
+    };
+    const auto gather_one = on_tile(&Channels::gather), emit_one = on_tile(&Channels::emit);
+    const auto combine_one = [&](Index task, Index) { combine(work(task)); };
+    for (Index task = 0; task < tasks_; ++task) prepare(work(task));
+    const Index tiles = tasks_ * tiling_.tiles;
+    call_.threads.run({Phase(tiles, gather_one), Phase(tasks_, combine_one),
+                       Phase(tiles, emit_one).reversed(), adding_up()});
+  }
+
+  Phase adding_up() const { return sums_grads() ? grads_.adding_up() : Phase(); }
+
+  bool measures() const { return op_ == Operation::kForward || op_ == Operation::kMoments; }
+  bool sums_grads() const { return op_ == Operation::kBackward || op_ == Operation::kSums; }
+
+  void prepare(const Work& work) const {
+    if (!measures()) fill_table(work);
+  }
+
+  void gather(const Work& work, Index index, Index worker) const {
+    const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
+    if (measures()) {
+      count(work, index) =
+          sweeps_->measure(tile, table(slots_ + worker), sums(work, index), worker);
+    } else if (sums_grads()) {
+      count(work, index) = count_valid(tile.mask, tile.begin, tile.end);
+      sweeps_->sum_grads(tile, table(work.slot), sums(work, index), worker);
+    }
+  }
+
+  void combine(const Work& work) const {
+    if (measures()) pool_moments(work);
+    if (op_ == Operation::kForward) fill_table(work);
+    if (sums_grads()) pool_grads(work);
+    if (op_ == Operation::kInputGrad) {
+      const Index first = work.unit.first_group;
+      set_backflow(work, mean_g_ + first, mean_gh_ + first, 1);
+    }
+  }
+
+  void emit(const Work& work, Index index, Index worker) const {
+    const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
+    if (writes_y_) sweeps_->write_y(tile, table(work.slot), worker);
+    if (writes_dx_) sweeps_->write_dx(tile, table(work.slot), worker);
+  }
+
+  // The coefficients that come from the statistics and the parameters.
+  void fill_table(const Work& work) const {
+    const Unit& unit = work.unit;
+    const Table<T> k = table(work.slot);
+    const double epsilon = call_.norm.epsilon;
+    for_vectors<T>(unit.groups, [&](auto at) {
+      at.store(k[kRstd], inverse_deviation(at.load(var_ + unit.first_group), epsilon));
+    });
+    to_channels(unit, k[kRstd], k[kRstd]);
+    to_channels(unit, mean_ + unit.first_group, k[kMean]);
+    const T* const scale = scale_[unit.problem] + unit.first_channel;
+    for (Index c = 0; c < unit.channels; ++c) k[kGain][c] = k[kRstd][c] * scale[c];
+    std::copy_n(bias_[unit.problem] + unit.first_channel, unit.channels, k[kBias]);
+  }
+
+  // Pools each channel's tiles about the first mean, and then each group's channels.
+  void pool_moments(const Work& work) const {
+    const Unit& unit = work.unit;
+    const auto [mean, var] = sums(work, 0);
+    double n = count(work, 0);
+    for (Index tile = 1; tile < tiling_.tiles; ++tile) {
+      if (count(work, tile) == 0) continue;
+      n += count(work, tile);
+      const double share = count(work, tile) / n;
+      const Sums more = sums(work, tile);
+      for (Index c = 0; c < unit.channels; ++c) {
+        const double gap = more.first[c] - mean[c];
+        mean[c] += share * gap;
+        var[c] += share * (more.second[c] - var[c] + (1 - share) * gap * gap);
+      }
+    }
+    const Index width = tiling_.width;
+    for (Index g = 0; width > 1 && g < unit.groups; ++g) {
+      double sum = 0, squares = 0;
+      for (Index c = g * width; c < (g + 1) * width; ++c) {
+        const double gap = mean[c] - mean[g * width];
+        sum += gap;
+        squares += gap * gap + var[c];
+      }
+      const Moments<double> group(mean[g * width], sum, squares, 1.0 / width);
+      mean[g] = group.mean;
+      var[g] = group.var;
+    }
+    if (n == 0) std::fill_n(var, unit.groups, 1);
+    std::copy_n(mean, unit.groups, new_mean_ + unit.first_group);
+    std::copy_n(var, unit.groups, new_var_ + unit.first_group);
+  }
+
+  // From the tiles' sums to the parameters' gradients, and to each group's sums of g and g * h.
+  void pool_grads(const Work& work) const {
+    const Unit& unit = work.unit;
+    const auto [dz, dzh] = sums(work, 0);
+    double n = count(work, 0);
+    for (Index tile = 1; tile < tiling_.tiles; ++tile) {
+      n += count(work, tile);
+      const Sums more = sums(work, tile);
+      for (Index c = 0; c < unit.channels; ++c) dz[c] += more.first[c];
+      for (Index c = 0; c < unit.channels; ++c) dzh[c] += more.second[c];
+    }
+    if (unit.slab == tiling_.slabs.begin(work.chunk)) {
+      grads_.clear(work.chunk, unit.first_channel, unit.channels);
+    }
+    add_to_parameter(unit, dz, grads_.bias[work.chunk]);
+    add_to_parameter(unit, dzh, grads_.scale[work.chunk]);
+    to_scaled_groups(unit, dz);
+    to_scaled_groups(unit, dzh);
+    if (op_ == Operation::kSums) {
+      std::copy_n(dz, unit.groups, sum_g_ + unit.first_group);
+      std::copy_n(dzh, unit.groups, sum_gh_ + unit.first_group);
+      return;
+    }
+    set_backflow(work, dz, dzh, 1 / std::max(n * tiling_.width, 1.0));
+    // A lone value is its own mean. Its dx is zero, and not what a fused multiply-add leaves.
+    if (tiling_.positions * tiling_.width == 1 && n == 1 && call_.norm.center) {
+      for (const int i : {kSlope, kOffset, kGain}) {
+        T* const coefficient = table(work.slot)[i];
+        for (Index c = 0; c < unit.channels; ++c) coefficient[c] *= 0;  // keeps NaN
+      }
+    }
+  }
+
+  // The part of dx that flows through the statistics. Each group's means are its sums * `factor`.
+  template <class Sum>
+  void set_backflow(const Work& work, const Sum* g, const Sum* gh, double factor) const {
+    const Unit& unit = work.unit;
+    const Table<T> k = table(work.slot);
+    const double g_factor = call_.norm.center ? factor : 0;
+    for (Index i = 0; i < unit.groups; ++i) k[kSlope][i] = -gh[i] * factor;
+    for (Index i = 0; i < unit.groups; ++i) k[kOffset][i] = -g[i] * g_factor;
+    for (T* const coefficient : {k[kSlope], k[kOffset]}) {
+      to_channels(unit, coefficient, coefficient);
+      for (Index c = 0; c < unit.channels; ++c) coefficient[c] *= k[kRstd][c];
+    }
+  }
+
+  void add_to_parameter(const Unit& unit, const double* sums, T* grad) const {
+    for (Index c = 0; grad && c < unit.channels; ++c) grad[unit.first_channel + c] += sums[c];
+  }
+
+  // Multiplies each channel's sum by its scale and adds up each group's, in place.
+  void to_scaled_groups(const Unit& unit, double* sums) const {
+    const T* const scale = scale_[unit.problem] + unit.first_channel;
+    const Index width = tiling_.width;
+    for (Index c = 0; c < unit.channels; ++c) sums[c] *= scale[c];
+    for (Index g = 0; width > 1 && g < unit.groups; ++g) {
+      sums[g] = std::accumulate(sums + g * width, sums + (g + 1) * width, 0.0);
+    }
+  }
+
+  // Repeats each group's value for its channels. The two arrays may be one.
+  void to_channels(const Unit& unit, const T* by_group, T* by_channel) const {
+    const Index width = tiling_.width;
+    if (width == 1) {
+      if (by_group != by_channel) std::copy_n(by_group, unit.groups, by_channel);
+      return;
+    }
+    for (Index g = unit.groups; g-- > 0;)
+      std::fill_n(by_channel + g * width, width, T(by_group[g]));
+  }
+
+  Table<T> table(Index slot) const {
+    Table<T> table;
+    for (int i = 0; i < kCoefficients; ++i) table[i] = tables_[slot * kCoefficients + i];
+    return table;
+  }
+
+  Sums sums(const Work& work, Index tile) const {
+    const Index first = 2 * (work.slot * tiling_.tiles + tile);
+    return {sums_[first], sums_[first + 1]};
+  }
+
+  // How many of a tile's positions count. It is kept after the tile's sums.
+  double& count(const Work& work, Index tile) const {
+    return sums(work, tile).first[tiling_.unit_channels];
+  }
+
+  const Call& call_;
+  const Operation op_;
+  const bool writes_y_ = call_.has("y"), writes_dx_ = call_.has("dx");
+  const Tiling tiling_;
+  const Index tasks_, workers_;
+  const bool unit_by_unit_;
+  const Index slots_;
+  const Scratch<T> tables_;  // for each slot, and then one for each worker's pilots
+  const Scratch<double> sums_;
+  const Scratch<T> lines_;
+  const std::unique_ptr<Sweeps<T>> sweeps_;
+  const T* const mask_;
+  const ParameterGrads<T> grads_;
+  Parameter<T> scale_{}, bias_{};
+  const T *mean_, *var_, *mean_g_ = nullptr, *mean_gh_ = nullptr;
+  T *new_mean_ = nullptr, *new_var_ = nullptr, *sum_g_ = nullptr, *sum_gh_ = nullptr;
 };
 
-template <class In, class Out, NormOptions::Activation A, class T>
-typename Tiling<T>::TileStep apply_sweep(const Statistics<T>& stats) {
-  const Tiling<T>& tiling = stats.tiling;
-  const In* const x = stats.call.template data<const In>("x", tiling.values());
-  const auto y = stats.call.template sink<Out>("y", tiling.common_run());
-  const auto normalize = [x, y, ahead = tiling.lookahead()](auto at, Index i, auto* k) {
-    at.prefetch(x + i, ahead);
-    at.store(y + i, activate<A>((at.load(x + i) - k[kMean]) * k[kGain] + k[kBias]));
-  };
-  return [&tiling, normalize](Tile tile, Index, const auto& work, Index worker) {
-    tiling.template with_walker<In>(
-        worker, [&](auto walker) { walker.template map<3>(tile, work.table, normalize); });
-  };
-}
-
-template <class In, class T>
-typename Tiling<T>::TileStep moment_sweep(const Statistics<T>& stats) {
-  const In* const x = stats.call.template data<const In>("x", stats.tiling.values());
-  return [&stats, x](Tile tile, Index chunk, const auto& work, Index worker) {
-    stats.tiling.template with_walker<In>(worker, [&](auto walker) {
-      measure_tile(walker, tile, x, stats.tiling.lookahead(), stats.options.center,
-                   stats.tiling.pilot(worker), work.first(chunk), work.second(chunk));
-    });
-  };
-}
-
-template <class In, class Out, NormOptions::Activation A, class T>
-Sweeps<T> backward_sweeps(const Statistics<T>& stats) {
-  const Tiling<T>& tiling = stats.tiling;
-  const In* const x = stats.call.template data<const In>("x", tiling.values());
-  const Out* const dy = stats.call.template data<const Out>("dy", tiling.values());
-
-  const auto dz_and_d = [x, dy, ahead = tiling.lookahead()](auto at, Index i, auto* k) {
-    at.prefetch(x + i, ahead);
-    at.prefetch(dy + i, ahead);
-    const Vec<T> d = at.load(x + i) - k[kMean];
-    return Terms<Vec<T>>{before_activation<A>(at.load(dy + i), d * k[kGain] + k[kBias]), d};
-  };
-  Sweeps<T> sweeps;
-  if (stats.call.has("dscale")) {
-    sweeps.gather = [&tiling, dz_and_d](Tile tile, Index chunk, const auto& work, Index worker) {
-      tiling.template with_walker<In>(worker, [&](auto walker) {
-        walker.template reduce<3>(tile, work.table, work.first(chunk), work.second(chunk),
-                                  dz_and_d);
-      });
-    };
-  }
-  if (stats.call.has("dx")) {
-    const auto dx = stats.call.template sink<In>("dx", tiling.common_run());
-    sweeps.emit = [&tiling, dz_and_d, dx](Tile tile, Index, const auto& work, Index worker) {
-      tiling.template with_walker<In>(worker, [&](auto walker) {
-        walker.template map<5>(tile, work.table, [dz_and_d, dx](auto at, Index i, auto* k) {
-          const auto [dz, d] = dz_and_d(at, i, k);
-          at.store(dx + i, dz * k[kGain] + (d * k[kSlope] + k[kOffset]));
-        });
-      });
-    };
-  }
-  return sweeps;
-}
-
 template <class T>
-void run_forward(const Statistics<T>& stats, const Sweeps<T>& sweeps) {
-  const Tiling<T>& tiling = stats.tiling;
-  if (!sweeps.gather) return tiling.run(stats.fill_table(), nullptr, nullptr, sweeps.emit);
-  T* const mean = stats.call.template data<T>("mean", tiling.statistics());
-  T* const var = stats.call.template data<T>("var", tiling.statistics());
-  const auto fill_table = sweeps.emit ? stats.fill_table() : nullptr;
-  const auto combine = [&](const Unit& unit, const auto& work) {
-    stats.pool_moments(unit, work, mean, var);
-    if (fill_table) fill_table(unit, work);
-  };
-  tiling.run(nullptr, sweeps.gather, combine, sweeps.emit);
-}
-
-// The second half of the backward pass alone, from given means of g and g * h.
-template <class T>
-void run_input_grad(const Statistics<T>& stats, const Sweeps<T>& sweeps) {
-  const T* const mean_g = stats.call.template data<const T>("mean_g", stats.tiling.statistics());
-  const T* const mean_gh = stats.call.template data<const T>("mean_gh", stats.tiling.statistics());
-  const auto combine = [&](const Unit& unit, const auto& work) {
-    for (Index g = 0, i = unit.first_group; g < unit.groups; ++g, ++i) {
-      stats.set_backflow(unit, work, g, mean_g[i], mean_gh[i]);
-    }
-  };
-  stats.tiling.run(stats.fill_table(), nullptr, combine, sweeps.emit);
-}
-
-template <class T>
-void run_backward(const Statistics<T>& stats, const Sweeps<T>& sweeps) {
-  const Call& call = stats.call;
-  const Tiling<T>& tiling = stats.tiling;
-  const Index parameters = tiling.problems * tiling.channels;
-  const auto scale = call.parameter<T>("scale", tiling.problems, tiling.channels);
-  T* const sum_g = sweeps.emit ? nullptr : call.data<T>("sum_g", tiling.statistics());
-  T* const sum_gh = sweeps.emit ? nullptr : call.data<T>("sum_gh", tiling.statistics());
-  const Scratch<T> by_slab(2, parameters * tiling.outer);
-  const double inverse_n = 1.0 / (tiling.positions * tiling.width);
-  const auto combine = [&](const Unit& unit, const auto& work) {
-    const Index slab = unit.slab * tiling.channels;
-    stats.pool_sums(unit, work, scale[unit.problem], by_slab[0] + slab, by_slab[1] + slab,
-                    [&](Index group, double g, double gh) {
-                      if (sweeps.emit) {
-                        stats.set_backflow(unit, work, group, g * inverse_n, gh * inverse_n);
-                      } else {
-                        sum_g[unit.first_group + group] = g;
-                        sum_gh[unit.first_group + group] = gh;
-                      }
-                    });
-    // A lone value is its own mean. Its dx is zero, and not what a fused multiply-add leaves.
-    if (inverse_n == 1 && stats.options.center) {
-      for (const int i : {kGain, kSlope, kOffset}) std::fill_n(work.table[i], unit.channels, 0);
-    }
-  };
-  tiling.run(stats.fill_table(), sweeps.gather, combine, sweeps.emit);
-  stats.sum_over_outer(by_slab[0], call.data<T>("dscale", parameters));
-  stats.sum_over_outer(by_slab[1], call.data<T>("dbias", parameters));
-}
-
-template <class In, class Out, class T>
-void run_pass(const Statistics<T>& stats) {
-  with_activation(stats.options.activation, [&](auto activation) {
-    constexpr NormOptions::Activation A = decltype(activation)::value;
-    if (stats.call.has("dy")) {
-      const auto sweeps = backward_sweeps<In, Out, A>(stats);
-      return sweeps.gather ? run_backward(stats, sweeps) : run_input_grad(stats, sweeps);
-    }
-    Sweeps<T> sweeps;
-    if (stats.call.has("y")) sweeps.emit = apply_sweep<In, Out, A>(stats);
-    if (stats.call.get("mean").is_result) sweeps.gather = moment_sweep<In>(stats);
-    run_forward(stats, sweeps);
-  });
+void run_typed(const Call& call) {
+  const Channels<T> channels(call);
+  call.require_all_used();
+  channels.run();
 }
 
 }  // namespace
 
 void run_channels(const Call& call) {
-  if (call.get("x").dtype == Dtype::kFloat64)
-    return run_pass<double, double>(Statistics<double>(call));
-  const Statistics<float> stats(call);
-  call.with_types(stats.tiling.common_run(), [&](auto x, auto y) {
-    if constexpr (sizeof x < sizeof(double)) run_pass<decltype(x), decltype(y)>(stats);
-  });
+  call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments,
+                          Operation::kApply, Operation::kSums, Operation::kInputGrad});
+  call.get("x").dtype == Dtype::kFloat64 ? run_typed<double>(call) : run_typed<float>(call);
 }
 
 }  // namespace jaxnorm

@@ -1,23 +1,24 @@
-// What the row and column kernels share. Their parameters lie along the reduced axis, so x is
-// (problems, outer, width, inner), and every item of work adds to the same parameter gradients.
+// Work on items that all add to the same parameter gradients: rows, strips or slabs.
+//
+// Each problem's items are cut into chunks. The cut depends on the shape alone and the chunks'
+// partial gradients are added in order, so the thread count cannot change a result.
 #pragma once
 
 #include "call.h"
 
 namespace jaxnorm {
 
-// Cuts each problem's items into chunks. The cut depends on the shape alone and the chunks'
-// partial gradients are added in order, so the thread count cannot change a result.
+// Enough work to be worth handing out as a task.
+constexpr Index kValuesPerTask = 1 << 14;
+// A chunk with this many values for each parameter has partial gradients that are small beside it.
+constexpr Index kValuesPerPartial = 64;
+
 struct Chunks {
-  Chunks(const Call& call, Index items, Index values_per_item, Index values_per_parameter)
-      : problems(call.sizes[0]), items(items) {
-    // Long enough to repay clearing and adding up partial gradients, unless too few chunks result.
-    const Index worthwhile =
-        std::min(ceil_div(64, values_per_parameter), std::max<Index>(4, ceil_div(items, 8)));
-    length = std::max({call.has("dy") ? worthwhile : 1, ceil_div(1 << 15, values_per_item),
-                       ceil_div(items, 256)});
-    per_problem = ceil_div(items, length);
-  }
+  Chunks(Index problems, Index items, Index least_length)
+      : problems(problems),
+        items(items),
+        length(ceil_div(items, std::max<Index>(items / least_length, 1))),
+        per_problem(ceil_div(items, length)) {}
 
   Index count() const { return problems * per_problem; }
   Index problem(Index chunk) const { return chunk / per_problem; }
@@ -30,35 +31,74 @@ struct Chunks {
   Index problems, items, length, per_problem;
 };
 
-// Calls body(chunk, worker, dscale, dbias) on every chunk, with two zeroed arrays of `width` to
-// add to, and writes their totals to the call's results.
-template <class T, class Body>
-void sum_parameter_grads(const Call& call, const Chunks& chunks, Index width, Body body) {
-  T* const results[] = {call.data<T>("dscale", chunks.problems * width),
-                        call.data<T>("dbias", chunks.problems * width)};
-  const bool direct = chunks.per_problem == 1;
-  const Scratch<T> partial(direct ? 0 : 2 * chunks.count(), width);
-  call.threads.run(chunks.count(), [&](Index chunk, Index worker) {
-    T* grads[2];
-    for (int k = 0; k < 2; ++k) {
-      grads[k] = direct ? results[k] + chunk * width : partial[2 * chunk + k];
-      std::fill_n(grads[k], width, 0);
+// The gradient of a scale or a bias, if the call wants it, as the sum of each chunk's.
+template <class T>
+class ParameterGrad {
+ public:
+  ParameterGrad(const Call& call, std::string_view name, const Chunks& chunks, Index width)
+      : chunks_(chunks),
+        width_(width),
+        result_(call.optional_result<T>(name, chunks.problems * width)),
+        partial_(result_ && chunks.per_problem > 1 ? chunks.count() : 0, width) {}
+
+  // Where a chunk adds its terms, or null. `clear` must come first.
+  T* operator[](Index chunk) const {
+    if (!result_) return nullptr;
+    return chunks_.per_problem > 1 ? partial_[chunk] : result_ + chunk * width_;
+  }
+
+  void clear(Index chunk, Index first, Index n) const {
+    if (result_) std::fill_n((*this)[chunk] + first, n, 0);
+  }
+
+  // How many tasks add up the chunks afterwards.
+  Index spans() const {
+    return chunks_.per_problem > 1 ? chunks_.problems * spans_per_problem() : 0;
+  }
+
+  void add_up(Index span) const {
+    if (!result_) return;
+    const Index problem = span / spans_per_problem(), first = span % spans_per_problem() * kSpan;
+    const Index n = std::min(kSpan, width_ - first);
+    double totals[kSpan] = {};
+    for (Index i = 0; i < chunks_.per_problem; ++i) {
+      const T* const part = partial_[problem * chunks_.per_problem + i] + first;
+      for (Index j = 0; j < n; ++j) totals[j] += part[j];
     }
-    body(chunk, worker, grads[0], grads[1]);
-  });
-  if (direct) return;
-  const Index span = std::max<Index>(256, (1 << 16) / chunks.count());
-  call.threads.run(ceil_div(width, span), [&](Index task, Index) {
-    const Index first = task * span, n = std::min(span, width - first);
-    for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
-      for (int k = 0; k < 2; ++k) {
-        T* const total = results[k] + chunks.problem(chunk) * width + first;
-        const T* const part = partial[2 * chunk + k] + first;
-        if (chunk % chunks.per_problem == 0) std::fill_n(total, n, 0);
-        for (Index i = 0; i < n; ++i) total[i] += part[i];
-      }
-    }
-  });
-}
+    std::copy_n(totals, n, result_ + problem * width_ + first);
+  }
+
+  T* result() const { return result_; }
+
+ private:
+  static constexpr Index kSpan = 256;
+
+  Index spans_per_problem() const { return ceil_div(width_, kSpan); }
+
+  const Chunks chunks_;
+  const Index width_;
+  T* const result_;
+  const Scratch<T> partial_;
+};
+
+template <class T>
+struct ParameterGrads {
+  ParameterGrads(const Call& call, const Chunks& chunks, Index width)
+      : scale(call, "dscale", chunks, width), bias(call, "dbias", chunks, width) {}
+
+  void clear(Index chunk, Index first, Index n) const {
+    scale.clear(chunk, first, n);
+    bias.clear(chunk, first, n);
+  }
+
+  // The phase that follows the chunks.
+  Phase adding_up() const { return Phase(scale.spans(), *this); }
+  void operator()(Index span, Index) const {
+    scale.add_up(span);
+    bias.add_up(span);
+  }
+
+  const ParameterGrad<T> scale, bias;
+};
 
 }  // namespace jaxnorm

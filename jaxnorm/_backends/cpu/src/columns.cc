@@ -1,164 +1,214 @@
 // Layer and RMS norm with channels first: x is (problems, outer, width, inner), and every column
 // of `width` values has its own statistics. An item of work is a strip of adjacent columns.
 #include "chunks.h"
-#include "tiles.h"
+#include "measure.h"
 
 namespace jaxnorm {
 namespace {
 
-template <class In, class Out>
-struct Columns {
+// A strip's statistics and sums stay in the first-level cache. Strips start on cache lines.
+constexpr Index kLongestStrip = 1024, kStripAlignment = 32;
+constexpr Index kMostChunks = 256;
+
+// The arrays, and the sweeps over a strip. Those take a copy, which no store can alias.
+template <class In, class Out, Extras E>
+struct Strip {
   using T = Wide<In>;
   using V = Vec<T>;
+  static constexpr int kUnroll = E == Extras::kNone ? 2 : 1;
 
+  Index offset, columns, width, inner;
+  Ending<E, Out> ending;
+  const In* x;
+  const Out* dy;
+  const T *scale, *bias;
+  const T *mean, *rstd, *mask;  // for each of this strip's columns
+
+  bool has_mask() const { return E == Extras::kAny && mask; }
+
+  template <class Cursor>
+  V h(Cursor at, Index start) const {
+    V value = at.load(x + start);
+    if (has_mask()) value = Padding(value, at.load(mask)).clean(value);
+    return (value - at.load(mean)) * at.load(rstd);
+  }
+
+  HOT_LOOPS static void write_y(const Strip s, Sink<Out> y) {
+    for (Index row = 0; row < s.width; ++row) {
+      const Index start = s.offset + row * s.inner;
+      const T scale = s.scale[row], bias = s.bias[row];
+      for_vectors<T, kUnroll>(s.columns, [&](auto at) {
+        at.store(y + start, s.ending.forward(at, start, s.h(at, start) * scale + bias));
+      });
+    }
+  }
+
+  // Sums g and g * h down the columns, and the parameters' gradients along the rows.
+  HOT_LOOPS static void sum_grads(const Strip s, Index begin, Index end, T* sum_g, T* sum_gh,
+                                  T* dscale, T* dbias, Out* dskip) {
+    std::fill_n(sum_g, s.columns, 0);
+    std::fill_n(sum_gh, s.columns, 0);
+    for (Index row = begin; row < end; ++row) {
+      const Index start = s.offset + row * s.inner;
+      const T scale = s.scale[row], bias = s.bias[row];
+      const auto totals = sum_vectors<T, 2, kUnroll>(s.columns, [&](auto at, V* totals) {
+        at.prefetch(s.x + start, 2 * s.inner);
+        at.prefetch(s.dy + start, 2 * s.inner);
+        const V h = s.h(at, start);
+        const V whole = s.ending.backward(at, start, h * scale + bias, at.load(s.dy + start));
+        if (E == Extras::kAny && dskip) at.store(dskip + start, whole);
+        const V dz = at.fresh(whole), dzh = at.fresh(whole * h);
+        at.store(sum_g, at.load(sum_g) + dz * scale);
+        at.store(sum_gh, at.load(sum_gh) + dzh * scale);
+        totals[0] += dzh;
+        totals[1] += dz;
+      });
+      if (dscale) dscale[row] += add_lanes(totals[0]);
+      if (dbias) dbias[row] += add_lanes(totals[1]);
+    }
+  }
+
+  HOT_LOOPS static void write_dx(const Strip s, const T* mean_g, const T* mean_gh, Sink<In> dx) {
+    for (Index row = 0; row < s.width; ++row) {
+      const Index start = s.offset + row * s.inner;
+      const T scale = s.scale[row], bias = s.bias[row];
+      for_vectors<T, kUnroll>(s.columns, [&](auto at) {
+        const V h = s.h(at, start);
+        const V dz = s.ending.backward(at, start, h * scale + bias, at.load(s.dy + start));
+        V grad = (dz * scale - (h * at.load(mean_gh) + at.load(mean_g))) * at.load(s.rstd);
+        if (s.has_mask()) grad = Padding(at.load(s.x + start), at.load(s.mask)).clean(grad);
+        at.store(dx + start, grad);
+      });
+    }
+  }
+};
+
+template <class In, class Out, Extras E>
+class Columns {
+  using T = Wide<In>;
+  using Strip = jaxnorm::Strip<In, Out, E>;
+  enum Table { kColumnRstd, kMeanG, kMeanGh, kTables };
+
+ public:
   explicit Columns(const Call& call)
-      : call(call),
-        options(call),
-        problems(call.sizes[0]),
-        width(call.sizes[2]),
-        inner(call.sizes[3]),
-        columns(problems * call.sizes[1] * inner),
-        strip(std::min(inner, round_up(ceil_div(inner, ceil_div(inner, 1024)), 32))),
-        strips(ceil_div(inner, strip)),
-        chunks(call, call.sizes[1] * strips, width * strip, strip),
-        workers(call.threads.workers(chunks.count())),
-        lines(workers * LaneWalker<T>::kScratchArrays, strip),
-        tables(workers * kTables, strip),
-        sums(workers * 2, strip),
-        x(call.data<const In>("x", columns * width)),
-        scale(call.parameter<T>("scale", problems, width)) {}
+      : call_(call),
+        width_(call.sizes[2]),
+        inner_(call.sizes[3]),
+        columns_(call.values / width_),
+        strip_(std::min(
+            inner_, round_up(ceil_div(inner_, ceil_div(inner_, kLongestStrip)), kStripAlignment))),
+        strips_(ceil_div(inner_, strip_)),
+        chunks_(call.sizes[0], call.sizes[1] * strips_,
+                std::max({ceil_div(kValuesPerPartial, strip_),
+                          ceil_div(kValuesPerTask, width_ * strip_),
+                          call.sizes[1] * strips_ / kMostChunks})),
+        lines_(call.threads.count * kLaneArrays, strip_),
+        tables_(call.threads.count * kTables, strip_),
+        sums_(call.threads.count * 2, strip_),
+        ending_(call),
+        x_(call.input<In>("x", call.values)),
+        mask_(call.optional_input<T>("mask", columns_)),
+        scale_(call.parameter<T>("scale", call.sizes[0], width_)),
+        bias_(call.parameter<T>("bias", call.sizes[0], width_)) {}
 
+  void run() const { call_.operation == Operation::kForward ? forward() : backward(); }
+
+ private:
   void forward() const {
-    const auto bias = call.parameter<T>("bias", problems, width);
-    const auto y = call.sink<Out>("y", inner);
-    T *const mean = call.data<T>("mean", columns), *const var = call.data<T>("var", columns);
-    call.threads.run(chunks.count(), [&](Index chunk, Index worker) {
-      const Index problem = chunks.problem(chunk);
-      for_strips(chunk, [&](Tile tile, Index column) {
-        double *const means = sums[2 * worker], *const vars = sums[2 * worker + 1];
-        T* const rstd = tables[worker * kTables];
-        measure_tile(walker(worker), tile, x, 4 * inner, options.center, rstd, means, vars);
-        std::copy_n(means, tile.channels, mean + column);
-        std::copy_n(vars, tile.channels, var + column);
-        for (Index i = 0; i < tile.channels; ++i) rstd[i] = options.inverse_deviation(T(vars[i]));
-        apply(tile, mean + column, rstd, scale[problem], bias[problem], y);
+    const auto y = call_.sink<Out>("y", inner_);
+    T *const mean = call_.result<T>("mean", columns_), *const var =
+                                                           call_.result<T>("var", columns_);
+    call_.threads.run(chunks_.count(), [&](Index chunk, Index worker) {
+      for_strips(chunk, worker, nullptr, mean, [&](const Strip& strip, Index first) {
+        const Sums moments{sums_[2 * worker], sums_[2 * worker + 1]};
+        const Tile<T> tile{strip.offset, strip.columns, 0, width_,
+                           nullptr};  // its channels are columns
+        measure_tile<false>(LaneWalker<In>{inner_, 1, 1, lines_, worker}, tile, x_,
+                            kLinesTogether * inner_, call_.norm.center, table(worker, kColumnRstd),
+                            moments);
+        for (Index i = 0; i < strip.columns; ++i) {
+          mean[first + i] = is_padding(first + i) ? 0 : moments.first[i];
+          var[first + i] = is_padding(first + i) ? 1 : moments.second[i];
+        }
+        set_rstd(worker, var + first, strip.columns);
+        Strip::write_y(strip, y);
       });
     });
   }
 
-  HOT_LOOPS void apply(Tile tile, const T* mean, const T* rstd, const T* scale, const T* bias,
-                       Sink<Out> y) const {
-    for (Index row = 0; row < width; ++row) {
-      const In* const in = x + tile.offset + row * inner;
-      const Sink<Out> out = y + (tile.offset + row * inner);
-      const T gamma = scale[row], beta = bias[row];
-      for_vectors<T, 2>(tile.channels, [&](auto at) {
-        at.store(out, (at.load(in) - at.load(mean)) * at.load(rstd) * gamma + beta);
-      });
-    }
-  }
-
   void backward() const {
-    const Out* const dy = call.data<const Out>("dy", columns * width);
-    const T* const mean = call.data<const T>("mean", columns);
-    const T* const var = call.data<const T>("var", columns);
-    const auto dx = call.sink<In>("dx", inner);
-    sum_parameter_grads<T>(
-        call, chunks, width, [&](Index chunk, Index worker, T* dscale, T* dbias) {
-          const T* const gamma = scale[chunks.problem(chunk)];
-          T *const rstd = tables[worker * kTables], *const slope = tables[worker * kTables + 1];
-          T* const offset = tables[worker * kTables + 2];
-          double *const sum_g = sums[2 * worker], *const sum_gh = sums[2 * worker + 1];
-          for_strips(chunk, [&](Tile tile, Index column) {
-            const Index n = tile.channels;
-            for (Index i = 0; i < n; ++i) rstd[i] = options.inverse_deviation(var[column + i]);
-            std::fill_n(sum_g, n, 0);
-            std::fill_n(sum_gh, n, 0);
-            for (tile.begin = 0; tile.begin < width; tile.begin += kTermsPerSum) {
-              tile.end = std::min(width, tile.begin + kTermsPerSum);
-              gather(tile, dy, mean + column, rstd, gamma, slope, offset, dscale, dbias);
-              for (Index i = 0; i < n; ++i) sum_g[i] += slope[i];
-              for (Index i = 0; i < n; ++i) sum_gh[i] += offset[i];
-            }
-            for (Index i = 0; i < n; ++i) {
-              const Backflow<T> flow(rstd[i], sum_g[i] * (1.0 / width), sum_gh[i] * (1.0 / width),
-                                     options.center);
-              slope[i] = flow.slope;
-              offset[i] = flow.offset;
-            }
-            input_grad(tile, dy, mean + column, rstd, gamma, slope, offset, dx);
-          });
-        });
-  }
-
-  // Sums g and g * h down the tile's columns, and the parameters' gradients along its rows.
-  HOT_LOOPS void gather(Tile tile, const Out* dy, const T* mean, const T* rstd, const T* scale,
-                        T* sum_g, T* sum_gh, T* dscale, T* dbias) const {
-    const Index ahead = 2 * inner;
-    std::fill_n(sum_g, tile.channels, 0);
-    std::fill_n(sum_gh, tile.channels, 0);
-    for (Index row = tile.begin; row < tile.end; ++row) {
-      const In* const in = x + tile.offset + row * inner;
-      const Out* const grad = dy + tile.offset + row * inner;
-      const T gamma = scale[row];
-      const auto totals = sum_vectors<T, 2, 2>(tile.channels, [&](auto at, V* totals) {
-        at.prefetch(in, ahead);
-        at.prefetch(grad, ahead);
-        const V dz = at.fresh(at.load(grad));
-        const V dzh = at.fresh(dz * (at.load(in) - at.load(mean)) * at.load(rstd));
-        at.store(sum_g, at.load(sum_g) + dz * gamma);
-        at.store(sum_gh, at.load(sum_gh) + dzh * gamma);
-        totals[0] += dzh;
-        totals[1] += dz;
+    const Out* const dy = call_.input<Out>("dy", call_.values);
+    const T *const mean = call_.input<T>("mean", columns_), *const var =
+                                                                call_.input<T>("var", columns_);
+    const auto dx = call_.optional_sink<In>("dx", inner_);
+    Out* const dskip = call_.optional_result<Out>("dskip", call_.values);
+    const ParameterGrads<T> grads(call_, chunks_, width_);
+    const auto run_chunk = [&](Index chunk, Index worker) {
+      T *const g = table(worker, kMeanG), *const gh = table(worker, kMeanGh);
+      double *const sum_g = sums_[2 * worker], *const sum_gh = sums_[2 * worker + 1];
+      grads.clear(chunk, 0, width_);
+      for_strips(chunk, worker, dy, mean, [&](const Strip& strip, Index first) {
+        const Index n = strip.columns;
+        set_rstd(worker, var + first, n);
+        std::fill_n(sum_g, n, 0);
+        std::fill_n(sum_gh, n, 0);
+        for (Index row = 0; row < width_; row += kTermsPerSum) {
+          Strip::sum_grads(strip, row, std::min(width_, row + kTermsPerSum), g, gh,
+                           grads.scale[chunk], grads.bias[chunk], dskip);
+          for (Index i = 0; i < n; ++i) sum_g[i] += g[i];
+          for (Index i = 0; i < n; ++i) sum_gh[i] += gh[i];
+        }
+        for (Index i = 0; i < n; ++i) {
+          g[i] = is_padding(first + i) || !call_.norm.center ? 0 : sum_g[i] * (1.0 / width_);
+          gh[i] = is_padding(first + i) ? 0 : sum_gh[i] * (1.0 / width_);
+        }
+        if (dx.data) Strip::write_dx(strip, g, gh, dx);
       });
-      dscale[row] += totals[0];
-      dbias[row] += totals[1];
-    }
+    };
+    call_.threads.run({Phase(chunks_.count(), run_chunk), grads.adding_up()});
   }
 
-  HOT_LOOPS void input_grad(Tile tile, const Out* dy, const T* mean, const T* rstd, const T* scale,
-                            const T* slope, const T* offset, Sink<In> dx) const {
-    for (Index row = 0; row < width; ++row) {
-      const Index start = tile.offset + row * inner;
-      const In* const in = x + start;
-      const T gamma = scale[row];
-      for_vectors<T, 2>(tile.channels, [&](auto at) {
-        const V flow = (at.load(in) - at.load(mean)) * at.load(slope) + at.load(offset);
-        at.store(dx + start, at.load(dy + start) * gamma * at.load(rstd) + flow);
-      });
-    }
-  }
-
-  // Calls visit(tile, its first column). The tile's "channels" are columns.
+  // Calls visit(strip, the number of its first column).
   template <class Visit>
-  void for_strips(Index chunk, Visit visit) const {
-    for (Index item = chunks.begin(chunk); item < chunks.end(chunk); ++item) {
-      const Index slab = item / strips, first = item % strips * strip;
-      visit(Tile{slab * width * inner + first, std::min(strip, inner - first), 0, width},
-            slab * inner + first);
+  void for_strips(Index chunk, Index worker, const Out* dy, const T* mean, Visit visit) const {
+    const Index problem = chunks_.problem(chunk);
+    for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
+      const Index slab = item / strips_, start = item % strips_ * strip_,
+                  first = slab * inner_ + start;
+      visit(Strip{slab * width_ * inner_ + start, std::min(strip_, inner_ - start), width_, inner_,
+                  ending_, x_, dy, scale_[problem], bias_[problem], mean + first,
+                  table(worker, kColumnRstd), mask_ ? mask_ + first : nullptr},
+            first);
     }
   }
 
-  LaneWalker<T> walker(Index worker) const { return {inner, 1, 1, lines, worker}; }
+  void set_rstd(Index worker, const T* var, Index n) const {
+    T* const rstd = table(worker, kColumnRstd);
+    const double epsilon = call_.norm.epsilon;
+    for_vectors<T>(n, [&](auto at) { at.store(rstd, inverse_deviation(at.load(var), epsilon)); });
+  }
 
-  static constexpr Index kTables = 3;
-  const Call& call;
-  const NormOptions options;
-  const Index problems, width, inner, columns, strip, strips;
-  const Chunks chunks;
-  const Index workers;
-  const Scratch<T> lines, tables;
-  const Scratch<double> sums;
-  const In* const x;
-  const Parameter<T> scale;
+  bool is_padding(Index column) const { return E == Extras::kAny && mask_ && mask_[column] == 0; }
+  T* table(Index worker, Table which) const { return tables_[worker * kTables + which]; }
+
+  const Call& call_;
+  const Index width_, inner_, columns_, strip_, strips_;
+  const Chunks chunks_;
+  const Scratch<T> lines_, tables_;
+  const Scratch<double> sums_;
+  const Ending<E, Out> ending_;
+  const In* const x_;
+  const T* const mask_;  // 1 or 0 for each column
+  const Parameter<T> scale_, bias_;
 };
 
 }  // namespace
 
 void run_columns(const Call& call) {
+  call.require_operation({Operation::kForward, Operation::kBackward});
   call.with_types([&](auto x, auto y) {
-    const Columns<decltype(x), decltype(y)> columns(call);
-    call.has("dy") ? columns.backward() : columns.forward();
+    extras_of(call) == Extras::kNone ? Columns<decltype(x), decltype(y), Extras::kNone>(call).run()
+                                     : Columns<decltype(x), decltype(y), Extras::kAny>(call).run();
   });
 }
 

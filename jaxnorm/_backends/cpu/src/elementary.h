@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "simd.h"
+#include "isa.h"
 
 namespace jaxnorm {
 
@@ -79,15 +79,12 @@ Power<V> power(V u, Scalar<V> exponent) {
 
 template <class V>
 Power<V> power_minus_three_quarters(V u) {
-#ifdef __AVX2__
-  if constexpr (std::is_same_v<V, Vec<float>>) {
+  if constexpr (isa::kHasRootEstimate && std::is_same_v<V, Floats>) {
     // An estimate q of u^-1/2 has u q^2 = 1 - e with |e| < 2^-10, and (1 - e)^-p is about 1 + p e.
-    // For an infinite u, q is 0 and e is NaN, which max replaces.
-    const V q = _mm256_rsqrt_ps(u), q2 = q * q, e = _mm256_max_ps(1 - u * q2, splat(-1.0f));
+    const V q = isa::estimate_inverse_root(u), q2 = q * q, e = 1 - u * q2;
     const V value = square_root(q) * (q + q * 0.75f * e);
     return {value, value * (q2 + q2 * e)};
   }
-#endif
   const V q = 1 / square_root(u), value = q * square_root(q);
   return {value, value * (q * q)};
 }

@@ -1,9 +1,11 @@
 // The arithmetic that the row, column and channel kernels share.
 //
-// With d = x - mean, z = d * gain + bias, gain = rstd * scale and dz the cotangent of z:
-//   y = activation(z)
-//   dx = dz * gain + d * slope + offset
-// x is always centred first: folding the mean into the bias would cancel when it is large.
+//   h = (x - mean) * rstd        z = h * scale + bias + skip        y = activation(z)
+//   dz = dy * activation'(z)     g = dz * scale
+//   dx = rstd * (g - mean(g) - h * mean(g * h))
+//
+// x is always centred first: folding the mean into the bias would cancel when it is large. And
+// rstd is never squared, which would underflow long before dx does.
 #pragma once
 
 #include "call.h"
@@ -12,39 +14,87 @@
 namespace jaxnorm {
 
 // The mean and variance of n values, from the sums of (x - pilot) and of its square.
+template <class V>
 struct Moments {
-  Moments(double pilot, double sum, double squares, double inverse_n)
-      : shift(sum * inverse_n),
-        mean(pilot + shift),
-        var(std::max(squares * inverse_n - shift * shift, 0.0)) {}  // in this order, keeps NaN
+  template <class T>
+  Moments(V pilot, V sum, V squares, T inverse_n)
+      : shift(sum * inverse_n), mean(pilot + shift), var(squares * inverse_n - shift * shift) {
+    var = var < 0 ? V{} : var;  // keeps NaN
+  }
 
-  double shift, mean, var;
+  V shift, mean, var;
 };
 
-// The part of dx that flows through the statistics, given the means of g = dz * scale and g * h.
-template <class T>
-struct Backflow {
-  Backflow(T rstd, T mean_g, T mean_gh, bool center)
-      : slope(-rstd * mean_gh * rstd), offset(center ? -rstd * mean_g : 0) {}
-
-  T slope, offset;
-};
-
-template <NormOptions::Activation A, class V>
-V activate(V z) {
-  if constexpr (A == NormOptions::kRelu) return V{} > z ? V{} : z;  // keeps NaN
-  if constexpr (A == NormOptions::kSilu) return z * sigmoid(z);
-  return z;
+// NaN where the variance overflowed, or is so small that flushed squares could have changed it.
+// A number there would make plausible outputs.
+template <class V>
+V inverse_deviation(V var, double epsilon) {
+  using T = Scalar<V>;
+  using Limits = std::numeric_limits<T>;
+  const V total = var + T(epsilon);
+  const auto is_sound = (total >= T(0x1p12) * Limits::min()) & (total <= Limits::max());
+  return is_sound ? 1 / square_root(total) : splat(Limits::quiet_NaN());
 }
 
-template <NormOptions::Activation A, class V>
-V before_activation(V dy, V z) {
-  if constexpr (A == NormOptions::kRelu) return z > V{} ? dy : V{};
-  if constexpr (A == NormOptions::kSilu) {
-    const V gate = sigmoid(z);
-    return dy * gate * (1 + z * (1 - gate));
+// Reads padding that is NaN, infinite or too large to square as 0. Such a value has no gradient.
+template <class V>
+struct Padding {
+  using T = Scalar<V>;
+
+  // `valid` is 1 for values that count and 0 for padding.
+  Padding(V x, V valid) {
+    const T limit = std::sqrt(std::numeric_limits<T>::max());
+    is_kept = (valid != 0) | ((x < limit) & (x > -limit));
   }
-  return dy;
+  V clean(V v) const { return is_kept ? v : V{}; }
+
+  decltype(V{} < V{}) is_kept;
+};
+
+// How much of what is optional a loop is compiled for. The last asks about it as it runs.
+enum class Extras { kNone, kRelu, kAny };
+
+// The skip and the activation. Arrays are taken at the cursor, `offset` values after their start.
+template <Extras E, class Out>
+struct Ending {
+  Ending() = default;
+  explicit Ending(const Call& call)
+      : activation(call.norm.activation), skip(call.optional_input<Out>("skip", call.values)) {}
+
+  template <class Cursor, class V>
+  V forward(Cursor at, Index offset, V z) const {
+    if (E != Extras::kNone && skip) z += at.load(skip + offset);
+    if (is(Activation::kRelu)) return V{} > z ? V{} : z;  // keeps NaN
+    if (is(Activation::kSilu)) return z * sigmoid(z);
+    return z;
+  }
+
+  // dz.
+  template <class Cursor, class V>
+  V backward(Cursor at, Index offset, V z, V dy) const {
+    if (E != Extras::kNone && skip) z += at.load(skip + offset);
+    if (is(Activation::kRelu)) return z > V{} ? dy : z * 0;  // keeps NaN
+    if (is(Activation::kSilu)) {
+      const V gate = sigmoid(z);
+      return dy * (gate * (1 + z * (1 - gate)));
+    }
+    return dy;
+  }
+
+  bool is(Activation which) const {
+    return E == Extras::kAny ? activation == which
+                             : E == Extras::kRelu && which == Activation::kRelu;
+  }
+
+  Activation activation = Activation::kNone;
+  const Out* skip = nullptr;
+};
+
+// The least that the loops of a call must be compiled for.
+inline Extras extras_of(const Call& call) {
+  if (call.has("mask") || call.norm.activation == Activation::kSilu) return Extras::kAny;
+  if (call.norm.activation == Activation::kRelu) return Extras::kRelu;
+  return call.has("skip") || call.has("dskip") ? Extras::kAny : Extras::kNone;
 }
 
 }  // namespace jaxnorm

@@ -1,4 +1,4 @@
-// The library's two entry points: the XLA FFI handler, and a question about the processor.
+// The library's entry points: the XLA FFI handler, its version, and a question about the processor.
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -12,66 +12,121 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many values do.
-constexpr Index kValuesPerThread = 1 << 17;
+constexpr Index kValuesPerThread = 1 << 15;
 
-Dtype dtype_of(ffi::AnyBuffer buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F16:
-      return Dtype::kFloat16;
-    case ffi::BF16:
-      return Dtype::kBFloat16;
-    case ffi::F32:
-      return Dtype::kFloat32;
-    case ffi::F64:
-      return Dtype::kFloat64;
-    default:
-      return Dtype::kOther;
+struct Kernel {
+  size_t rank;
+  void (*run)(const Call&);
+};
+
+template <class T>
+using Named = std::pair<std::string_view, T>;
+
+constexpr Named<Kernel> kKernels[] = {{"rows", {4, run_rows}},
+                                      {"columns", {4, run_columns}},
+                                      {"channels", {6, run_channels}},
+                                      {"lrn", {3, run_lrn}}};
+constexpr Named<Operation> kOperations[] = {{"forward", Operation::kForward},
+                                            {"backward", Operation::kBackward},
+                                            {"moments", Operation::kMoments},
+                                            {"apply", Operation::kApply},
+                                            {"sums", Operation::kSums},
+                                            {"input_grad", Operation::kInputGrad},
+                                            {"lrn_forward", Operation::kLrnForward},
+                                            {"lrn_backward", Operation::kLrnBackward}};
+constexpr Named<Activation> kActivations[] = {
+    {"none", Activation::kNone}, {"relu", Activation::kRelu}, {"silu", Activation::kSilu}};
+
+// A call's attributes. Each must be there with its type, and none may be left over.
+class Attributes {
+ public:
+  explicit Attributes(ffi::Dictionary given) : given_(given) {}
+
+  template <class T>
+  T take(std::string_view name) {
+    const auto value = given_.get<T>(name);
+    require(value.has_value(), name, "is missing, or has the wrong type");
+    ++taken_;
+    return value.value();
   }
+
+  template <class T, size_t N>
+  T choose(std::string_view name, const Named<T> (&known)[N]) {
+    const auto text = take<std::string_view>(name);
+    const auto* match = std::find_if(known, known + N, [&](auto& k) { return k.first == text; });
+    require(match != known + N, name, "has an unknown value");
+    return match->second;
+  }
+
+  void require_all_taken() const { require(taken_ == given_.size(), "an attribute", "is unknown"); }
+
+ private:
+  ffi::Dictionary given_;
+  size_t taken_ = 0;
+};
+
+Dtype dtype_of(std::string_view name, ffi::AnyBuffer buffer) {
+  const ffi::DataType type = buffer.element_type();
+  if (type == ffi::F16) return Dtype::kFloat16;
+  if (type == ffi::BF16) return Dtype::kBFloat16;
+  if (type == ffi::F32) return Dtype::kFloat32;
+  require(type == ffi::F64, name, "has the wrong dtype");
+  return Dtype::kFloat64;
 }
 
 // `names` has a word for each argument and then each result.
-std::vector<Buffer> name_buffers(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                 std::string_view names) {
-  std::vector<Buffer> buffers;
+void add_buffers(Call& call, ffi::RemainingArgs args, ffi::RemainingRets results,
+                 std::string_view names) {
   const auto add = [&](ffi::AnyBuffer buffer, bool is_result) {
     const std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(names.size(), name.size() + 1));
-    buffers.push_back(
-        {name, buffer.untyped_data(), dtype_of(buffer), Index(buffer.element_count()), is_result});
+    call.add({name, buffer.untyped_data(), dtype_of(name, buffer), Index(buffer.element_count()),
+              is_result, false});
   };
   for (size_t i = 0; i < args.size(); ++i) add(args.get<ffi::AnyBuffer>(i).value(), false);
   for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value(), true);
-  return buffers;
 }
 
-Index checked_product(const std::vector<Index>& sizes) {
-  Index product = 1;
-  for (const Index size : sizes) {
-    require(size > 0 && !__builtin_mul_overflow(product, size, &product), "a size", "is invalid");
+void set_sizes(Call& call, ffi::Span<const int64_t> sizes, size_t rank) {
+  require(sizes.size() == rank, "sizes", "does not have the kernel's rank");
+  call.values = 1;
+  for (size_t i = 0; i < rank; ++i) {
+    call.sizes[i] = sizes[i];
+    require(sizes[i] > 0 && !__builtin_mul_overflow(call.values, sizes[i], &call.values), "a size",
+            "is invalid");
   }
-  return product;
+  require(call.values == call.get("x").size, "x", "has the wrong size");
+}
+
+void set_options(Call& call, Attributes& attributes) {
+  if (call.operation == Operation::kLrnForward || call.operation == Operation::kLrnBackward) {
+    call.window = {attributes.take<int64_t>("before"), attributes.take<int64_t>("after"),
+                   attributes.take<double>("k"), attributes.take<double>("alpha"),
+                   attributes.take<double>("beta")};
+  } else {
+    call.norm = {attributes.take<double>("epsilon"), attributes.take<bool>("center"),
+                 attributes.choose("activation", kActivations)};
+  }
 }
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                    std::string_view kernel, std::string_view names, ffi::Span<const int64_t> sizes,
-                    ffi::Span<const double> options) try {
-  Call call{name_buffers(args, results, names),
-            {sizes.begin(), sizes.end()},
-            {options.begin(), options.end()},
-            {1, [&](std::function<void()> task) { pool.Schedule(std::move(task)); }}};
-  const Index values = checked_product(call.sizes);
-  require(values == call.get("x").size, "x", "has the wrong size");
-  if (values >= 2 * kValuesPerThread) {
-    call.threads.count = std::clamp<Index>(pool.num_threads(), 1, values / kValuesPerThread);
+                    ffi::Dictionary given) try {
+  Attributes attributes(given);
+  require(attributes.take<int64_t>("version") == kContractVersion, "version",
+          "is another than the kernels'; compile the program again with this jaxnorm");
+  const Kernel kernel = attributes.choose("kernel", kKernels);
+  Call call{};
+  call.operation = attributes.choose("operation", kOperations);
+  add_buffers(call, args, results, attributes.take<std::string_view>("buffers"));
+  set_sizes(call, attributes.take<ffi::Span<const int64_t>>("sizes"), kernel.rank);
+  set_options(call, attributes);
+  attributes.require_all_taken();
+  call.threads = {1, [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  if (call.values >= 2 * kValuesPerThread) {
+    call.threads.count = std::clamp<Index>(pool.num_threads(), 1, call.values / kValuesPerThread);
   }
-  const auto attempt = [&](std::string_view name, size_t rank, void (*run)(const Call&)) {
-    const bool match = kernel == name && sizes.size() == rank;
-    if (match) run(call);
-    return match;
-  };
-  require(attempt("rows", 3, run_rows) || attempt("columns", 4, run_columns) ||
-              attempt("channels", 6, run_channels) || attempt("lrn", 3, run_lrn),
-          kernel, "is not a kernel of this rank");
+  kernel.run(call);
+  call.require_all_used();
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxnorm: out of memory");
@@ -84,15 +139,11 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxnorm_handler, jaxnorm::dispatch,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("kernel")
-                                  .Attr<std::string_view>("names")
-                                  .Attr<xla::ffi::Span<const int64_t>>("sizes")
-                                  .Attr<xla::ffi::Span<const double>>("options"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxnorm_handler, jaxnorm::dispatch,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+extern "C" int jaxnorm_contract_version() { return jaxnorm::kContractVersion; }
 
 // Whether this processor can run the AVX2 build. To be asked of the baseline build.
 extern "C" int jaxnorm_supports_avx2() {

@@ -17,7 +17,8 @@ struct Inside {
 
   template <class Stored>
   void prefetch(const Stored* p, Index ahead) const {
-    if (slot * kLanes<Wide<Stored>> * sizeof(Stored) % 64 == 0) jaxnorm::prefetch(p + i, ahead);
+    if (slot * kLanes<Wide<Stored>> * sizeof(Stored) % kCacheLine == 0)
+      jaxnorm::prefetch(p + i, ahead);
   }
   template <class Stored>
   auto load(const Stored* p) const {
@@ -53,11 +54,9 @@ struct AtEnd {
   }
   void prefetch(const void*, Index) const {}
   Vec<T> fresh(Vec<T> v) const {
-    using Bits = Unsigned<T>;
-    constexpr Bits on = ~Bits{0};
-    static constexpr Bits masks[24] = {0, 0, 0, 0, 0, 0, 0, 0, on, on, on, on, on, on, on, on};
-    const Index start = n >= kLanes<T> ? 8 - kLanes<T> + remaining : 16 - n;
-    return bit_cast<Vec<T>>(bit_cast<Vec<Bits>>(v) & read<Vec<Bits>>(masks + start));
+    const Vec<T> lane = lane_numbers<T>();
+    const T first = n >= kLanes<T> ? kLanes<T> - remaining : 0;
+    return (lane >= first) & (lane < first + T(remaining)) ? v : Vec<T>{};
   }
 };
 
@@ -94,27 +93,32 @@ void for_vectors(Index n, Body body) {
   for_slots<Stored, Unroll>(0, n, [&](auto at, int) { body(at); });
 }
 
-// How many terms a running sum takes in its own precision before it moves into a double.
+// How many terms a running sum takes before it is added to a more accurate one.
 constexpr Index kTermsPerSum = 256;
 
-// N sums over an array of n values. body(at, sums) adds fresh terms to the vectors sums[0..N).
+// N sums over an array of n values, whose lanes are still to be added up.
+// body(at, sums) adds fresh terms to the vectors sums[0..N).
 template <class Stored, int N, int Unroll, class Body>
-std::array<double, N> sum_vectors(Index n, Body body) {
-  using T = Wide<Stored>;
-  constexpr Index kSegment = kTermsPerSum * kLanes<T>;
-  std::array<double, N> totals{};
-  for (Index begin = 0; begin < n; begin += kSegment) {
-    Vec<T> sums[Unroll][N] = {};
+std::array<Vec<Wide<Stored>>, N> sum_vectors(Index n, Body body) {
+  using V = Vec<Wide<Stored>>;
+  constexpr Index kSegment = kTermsPerSum * kLanes<Wide<Stored>>;
+  std::array<V, N> totals{}, excess{};
+  for (Index begin = 0;; begin += kSegment) {
+    std::array<V, N> sums[Unroll] = {};
     for_slots<Stored, Unroll>(begin, std::min(n, begin + kSegment),
-                              [&](auto at, int slot) { body(at, sums[slot]); });
+                              [&](auto at, int slot) { body(at, sums[slot].data()); });
 #pragma GCC unroll 8
-    for (int k = 0; k < N; ++k) {
-#pragma GCC unroll 8
-      for (int slot = 1; slot < Unroll; ++slot) sums[0][k] += sums[slot][k];
-      totals[k] += add_lanes(sums[0][k]);
+    for (int slot = 1; slot < Unroll; ++slot) {
+      for (int k = 0; k < N; ++k) sums[0][k] += sums[slot][k];
     }
+    if (n <= kSegment) return sums[0];
+    for (int k = 0; k < N; ++k) {  // Kahan's summation
+      const V term = sums[0][k] - excess[k], total = totals[k] + term;
+      excess[k] = (total - totals[k]) - term;
+      totals[k] = total;
+    }
+    if (begin + kSegment >= n) return totals;
   }
-  return totals;
 }
 
 }  // namespace jaxnorm

@@ -6,12 +6,19 @@
 // lines that stay in the cache. With channels last, a line is one position's channels and a window
 // runs along it. With channels first, it is a strip of one channel and a window runs across lines.
 // Each window is summed afresh: a sliding sum loses everything after one large value.
+//
+// Where u is extreme, its powers leave the working type's range although the results do not.
+// Such a block is computed again, slowly, in a wider type.
 #include "call.h"
 #include "elementary.h"
 #include "loops.h"
 
 namespace jaxnorm {
 namespace {
+
+constexpr Index kValuesPerTask = 1 << 14;
+constexpr Index kLongestStrip = 1024;  // so that the rings stay in the first-level cache
+constexpr Index kLookahead = 1024;
 
 // `lines` lines of n values, the first at `offset` in x.
 struct Block {
@@ -23,13 +30,14 @@ struct Geometry {
       : outer(call.sizes[0]),
         channels(call.sizes[1]),
         inner(call.sizes[2]),
-        before(checked_reach(call.options.at(0))),
-        after(checked_reach(call.options.at(1))),
+        before(checked_reach(call.window.before)),
+        after(checked_reach(call.window.after)),
         last(inner == 1),
         line(last ? channels
-                  : std::min(inner, round_up(ceil_div(inner, ceil_div(inner, 1024)), 16))),
+                  : std::min(inner,
+                             round_up(ceil_div(inner, ceil_div(inner, kLongestStrip)), 2 * lanes))),
         stride(last ? channels : inner),
-        lines(last ? ceil_div(1 << 15, line) : channels),
+        lines(last ? ceil_div(kValuesPerTask, line) : channels),
         blocks(last ? ceil_div(outer, lines) : outer * ceil_div(inner, line)),
         margin(last ? round_up(std::max(before, after), lanes) : 0),
         pitch(round_up(line, lanes) + margin),
@@ -37,7 +45,7 @@ struct Geometry {
     while (ring <= 2 * lag) ring *= 2;
   }
 
-  Index checked_reach(double reach) const {
+  Index checked_reach(Index reach) const {
     require(reach >= 0 && reach < channels, "the window", "does not fit the channels");
     return reach;
   }
@@ -68,36 +76,85 @@ template <class Stored, bool Last>
 struct Pipeline {
   using T = Wide<Stored>;
   using V = Vec<T>;
+  using Exact = std::conditional_t<std::is_same_v<T, float>, double, long double>;
   static constexpr int kRings = 3;
+  // u^(-beta - 1) may take this much of the exponent's range. The rest is for dy and x.
+  static constexpr T kSafeBits = 0.55 * std::numeric_limits<T>::max_exponent;
+
+  struct Range {
+    V low = splat(T(1)), high = splat(T(1));
+  };
 
   Pipeline(const Call& call, const Geometry& geometry)
       : g(geometry),
-        k(call.options.at(2)),
-        alpha(call.options.at(3)),
-        beta(call.options.at(4)),
-        x(call.data<const Stored>("x", call.get("x").size)),
-        dy(call.optional<const Stored>("dy", call.get("x").size)),
+        k(call.window.k),
+        alpha(call.window.alpha),
+        beta(call.window.beta),
+        highest_u(std::exp2(kSafeBits / (std::abs(beta) + 1))),
+        x(call.input<Stored>("x", call.values)),
+        dy(call.operation == Operation::kLrnBackward ? call.input<Stored>("dy", call.values)
+                                                     : nullptr),
         result(call.sink<Stored>(dy ? "dx" : "y", g.stride)) {}
 
   void run(const Threads& threads) const {
-    const Index per_task = ceil_div(1 << 15, g.lines * g.line),
+    const Index per_task = ceil_div(kValuesPerTask, g.lines * g.line),
                 tasks = ceil_div(g.blocks, per_task);
     const Scratch<T> scratch(threads.workers(tasks), kRings * g.ring_length());
     std::fill(scratch[0], scratch[threads.workers(tasks)], 0);
+    const Scratch<Exact> exact(threads.workers(tasks), 2 * g.channels);
     threads.run(tasks, [&](Index task, Index worker) {
       for (Index i = task * per_task; i < std::min(g.blocks, (task + 1) * per_task); ++i) {
-        beta == T(0.75) ? run_block<true>(*this, g.block(i), scratch[worker])
-                        : run_block<false>(*this, g.block(i), scratch[worker]);
+        const Range u = beta == T(0.75) ? run_block<true>(*this, g.block(i), scratch[worker])
+                                        : run_block<false>(*this, g.block(i), scratch[worker]);
+        if (isa::any((u.high > highest_u) | (u.low < 1 / highest_u))) {
+          redo_block(g.block(i), exact[worker]);
+        }
       }
     });
   }
 
+  [[gnu::cold]] void redo_block(Block block, Exact* scratch) const {
+    isa::finish_streaming();
+    for (Index i = 0; i < (Last ? block.lines : block.n); ++i) {
+      redo_position(block.offset + i * (Last ? g.channels : 1), scratch, scratch + g.channels);
+    }
+  }
+
+  // All channels of the position that starts at `offset`.
+  void redo_position(Index offset, Exact* direct, Exact* shares) const {
+    const auto at = [&](const Stored* p, Index c) {
+      return Exact(load_one(p + offset + c * g.inner));
+    };
+    const auto window = [&](Index c, Index back, Index ahead, auto term) {
+      Exact sum = 0;
+      for (Index j = std::max<Index>(c - back, 0); j <= c + ahead && j < g.channels; ++j) {
+        sum += term(j);
+      }
+      return sum;
+    };
+    for (Index c = 0; c < g.channels; ++c) {
+      const Exact u =
+          k + alpha * window(c, g.before, g.after, [&](Index j) { return at(x, j) * at(x, j); });
+      direct[c] = at(dy ? dy : x, c) * std::pow(u, -Exact(beta));
+      shares[c] = direct[c] * at(x, c) / u;
+    }
+    for (Index c = 0; c < g.channels; ++c) {
+      Exact value = direct[c];
+      if (dy) {
+        value -= 2 * at(x, c) * alpha * beta *
+                 window(c, g.after, g.before, [&](Index j) { return shares[j]; });
+      }
+      store_short(result.data + offset + c * g.inner, 1, splat(T(value)));
+    }
+  }
+
   // Takes a copy of the pipeline, which no store can alias, so that it stays in registers.
   template <bool ThreeQuarters>
-  HOT_LOOPS static void run_block(const Pipeline self, Block block, T* rings) {
+  HOT_LOOPS static Range run_block(const Pipeline self, Block block, T* rings) {
     const Geometry& g = self.g;
     T *const squares = rings, *const shares = squares + g.ring_length();
     T* const direct = shares + g.ring_length();
+    Range range;
     // Each stage keeps far enough behind the last that its window has been written.
     for (Index lead = 0; lead < block.lines + 2 * g.lag; ++lead) {
       const auto stage = [&](Index number, auto work) {
@@ -107,19 +164,21 @@ struct Pipeline {
       stage(0, [&](Index i, Index offset) { self.square(offset, block.n, squares + g.place(i)); });
       if (!self.dy) {
         stage(1, [&](Index i, Index offset) {
-          self.template respond<ThreeQuarters>(squares, i, block.n, [&](auto at, Power<V> power) {
-            at.store(self.result + offset, at.load(self.x + offset) * power.value);
-          });
+          self.template respond<ThreeQuarters>(
+              squares, i, block.n, range, [&](auto at, Power<V> power) {
+                at.store(self.result + offset, at.load(self.x + offset) * power.value);
+              });
         });
         continue;
       }
       stage(1, [&](Index i, Index offset) {
-        self.template respond<ThreeQuarters>(squares, i, block.n, [&](auto at, Power<V> power) {
-          const V grad = at.load(self.dy + offset), value = at.load(self.x + offset);
-          at.prefetch(self.dy + offset, self.lookahead());
-          at.store(direct + g.place(i), grad * power.value);
-          at.store(shares + g.place(i), value * power.over_u * grad);
-        });
+        self.template respond<ThreeQuarters>(
+            squares, i, block.n, range, [&](auto at, Power<V> power) {
+              const V grad = at.load(self.dy + offset), value = at.load(self.x + offset);
+              at.prefetch(self.dy + offset, self.lookahead());
+              at.store(direct + g.place(i), grad * power.value);
+              at.store(shares + g.place(i), value * power.over_u * grad);
+            });
       });
       stage(2, [&](Index i, Index offset) {
         const T weight = 2 * self.alpha * self.beta;
@@ -129,9 +188,10 @@ struct Pipeline {
         });
       });
     }
+    return range;
   }
 
-  Index lookahead() const { return Last ? 1024 : 2 * g.stride; }
+  Index lookahead() const { return Last ? kLookahead : 2 * g.stride; }
 
   void square(Index offset, Index n, T* squares) const {
     for_vectors<Stored, 4>(n, [&](auto at) {
@@ -141,11 +201,13 @@ struct Pipeline {
     });
   }
 
-  // Calls use(at, u^-beta) along line i.
+  // Calls use(at, u^-beta) along line i, and widens `range` to hold u.
   template <bool ThreeQuarters, class Use>
-  void respond(const T* squares, Index i, Index n, Use use) const {
+  void respond(const T* squares, Index i, Index n, Range& range, Use use) const {
     windows(squares, i, g.before, n, [&](auto at, V sum) {
       const V u = k + alpha * sum;
+      range.low = u < range.low ? u : range.low;
+      range.high = u > range.high ? u : range.high;
       use(at, ThreeQuarters ? power_minus_three_quarters(u) : power(u, -beta));
     });
   }
@@ -169,7 +231,7 @@ struct Pipeline {
   }
 
   Geometry g;
-  T k, alpha, beta;
+  T k, alpha, beta, highest_u;
   const Stored *x, *dy;
   Sink<Stored> result;
 };
@@ -177,6 +239,7 @@ struct Pipeline {
 }  // namespace
 
 void run_lrn(const Call& call) {
+  call.require_operation({Operation::kLrnForward, Operation::kLrnBackward});
   call.with_types([&](auto x, auto) {
     using Stored = decltype(x);
     const Geometry geometry(call, kLanes<Wide<Stored>>);

@@ -17,7 +17,7 @@ constexpr Index kPair = 2 * kLanes<float>;
 
 // What a loop body stored for the even values, until it has run on the odd ones too.
 struct Pending {
-  Words words[2];
+  Words words[4];  // as many as a body stores
   int stored = 0, merged = 0;
 };
 
@@ -40,25 +40,16 @@ struct InPair {
   template <class Array>
   void store(Array p, Floats v) const {
     if (odd()) {
-      write(p + i, merge(pending.words[pending.merged++], round_upper(v)));
+      write(p + i, isa::merge_halves(pending.words[pending.merged++], round_upper(v)));
     } else {
       pending.words[pending.stored++] = round_upper(v) >> 16;
     }
   }
 
   void prefetch(const PairedBFloat16* p, Index ahead) const {
-    if (slot % 4 == 0) jaxnorm::prefetch(p + i, ahead);
+    if (slot * kLanes<float> * sizeof *p % kCacheLine == 0) jaxnorm::prefetch(p + i, ahead);
   }
   Floats fresh(Floats v) const { return v; }
-
-  static Words merge(Words lower, Words upper) {
-#ifdef __AVX2__
-    return bit_cast<Words>(
-        _mm256_blend_epi16(bit_cast<__m256i>(lower), bit_cast<__m256i>(upper), 0xaa));
-#else
-    return lower | (upper & 0xffff0000);
-#endif
-  }
 };
 
 // Where lane i of a block's first or second vector comes from, on the way to lane order or back.

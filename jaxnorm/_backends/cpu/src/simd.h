@@ -6,10 +6,6 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
-
 // Marks a function that holds inner loops. With its lambdas inlined, what they capture stays in
 // registers. Sanitized builds skip that, because it would take them many minutes.
 #ifdef JAXNORM_SANITIZE
@@ -41,6 +37,12 @@ using Unsigned = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 template <class T>
 constexpr Index kLanes = kVectorBytes / sizeof(T);
 
+using Floats = Vec<float>;
+using Words = Vec<uint32_t>;
+using Halves = Vec<uint16_t, kVectorBytes / 2>;
+
+constexpr Index kCacheLine = 64;
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -67,6 +69,17 @@ void write(void* address, V v) {
 template <class T>
 Vec<T> splat(T value) {
   return value - Vec<T>{};
+}
+
+inline Floats as_floats(Words w) { return bit_cast<Floats>(w); }
+inline Words as_words(Floats v) { return bit_cast<Words>(v); }
+
+// 0, 1, 2 and so on.
+template <class T>
+Vec<T> lane_numbers() {
+  Vec<T> numbers{};
+  for (Index i = 0; i < kLanes<T>; ++i) numbers[i] = i;
+  return numbers;
 }
 
 // Adds the halves of a vector until one lane is left.

@@ -1,7 +1,7 @@
 // Loads and stores of the four stored dtypes. Half precision is computed with as float.
 #pragma once
 
-#include "simd.h"
+#include "isa.h"
 
 namespace jaxnorm {
 
@@ -13,52 +13,10 @@ enum class PairedBFloat16 : uint16_t {};
 template <class Stored>
 using Wide = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
-using Floats = Vec<float>;
-using Words = Vec<uint32_t>;
-using Halves = Vec<uint16_t, kVectorBytes / 2>;
-
-inline Floats as_floats(Words w) { return bit_cast<Floats>(w); }
-inline Words as_words(Floats v) { return bit_cast<Words>(v); }
-
-// Sixteen-bit values to and from the upper halves of words.
-#if defined(__AVX2__)
-inline Words load_upper(const void* p) {
-  const __m256i spread =
-      _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
-                       -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-  return bit_cast<Words>(
-      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(p)), spread));
-}
-inline Halves upper_halves(Words w) {
-  const __m256i gather = _mm256_set1_epi64x(0x0f0e0b0a07060302);
-  const __m256i packed = _mm256_shuffle_epi8(bit_cast<__m256i>(w), gather);
-  return bit_cast<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
-}
-#else
-inline Words load_upper(const void* p) {
-  return __builtin_convertvector(read<Halves>(p), Words) << 16;
-}
-inline Halves upper_halves(Words w) { return __builtin_convertvector(w >> 16, Halves); }
-#endif
-
 inline Floats load(const float* p) { return read<Floats>(p); }
 inline Vec<double> load(const double* p) { return read<Vec<double>>(p); }
-inline Floats load(const BFloat16* p) { return as_floats(load_upper(p)); }
-
-inline Floats load(const Float16* p) {
-#ifdef __F16C__
-  return _mm256_cvtph_ps(read<__m128i>(p));
-#else
-  const Words bits = load_upper(p), magnitude = (bits & 0x7fff0000) >> 3;
-  const Words normal = magnitude + (112u << 23), special = magnitude | 0x7f800000;
-  const Words subnormal = as_words(as_floats(magnitude + (113u << 23)) - 0x1p-14f);
-  const Words exponent = magnitude >> 23;
-  return as_floats((exponent == 0    ? subnormal
-                    : exponent == 31 ? special
-                                     : normal) |
-                   (bits & 0x80000000));
-#endif
-}
+inline Floats load(const BFloat16* p) { return as_floats(isa::load_upper(p)); }
+inline Floats load(const Float16* p) { return isa::from_float16(read<Halves>(p)); }
 
 // The bytes that hold `v` in an array of the first argument's type.
 inline Floats encode(float*, Floats v) { return v; }
@@ -69,21 +27,8 @@ inline Vec<double> encode(double*, Vec<double> v) { return v; }
 inline Words round_upper(Floats v) {
   return as_words(v + as_floats(as_words(v) & 0xff800000) * 0x1p-8f);
 }
-inline Halves encode(BFloat16*, Floats v) { return upper_halves(round_upper(v)); }
-
-inline Halves encode(Float16*, Floats v) {
-#ifdef __F16C__
-  return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
-#else
-  const Words bits = as_words(v), magnitude = bits & 0x7fffffff;
-  const Floats size = as_floats(magnitude);
-  const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  const Words subnormal = as_words(size + 0.5f) - 0x3f000000;
-  const Words special = size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
-  const Words half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
-  return upper_halves(half << 16 | (bits & 0x80000000));
-#endif
-}
+inline Halves encode(BFloat16*, Floats v) { return isa::upper_halves(round_upper(v)); }
+inline Halves encode(Float16*, Floats v) { return isa::to_float16(v); }
 
 template <class Stored>
 void store(Stored* p, Vec<Wide<Stored>> v) {
@@ -102,13 +47,9 @@ struct Sink {
 
 template <class Stored, class Bytes>
 void write(Sink<Stored> sink, Bytes bytes) {
-#ifdef __AVX2__
-  if constexpr (sizeof bytes == 32) {  // narrower stores are slower when they stream
-    if (sink.streaming) {
-      return _mm256_stream_si256(reinterpret_cast<__m256i*>(sink.data), bit_cast<__m256i>(bytes));
-    }
+  if constexpr (sizeof bytes == isa::kStreamBytes) {
+    if (sink.streaming) return isa::stream(sink.data, bytes);
   }
-#endif
   write(sink.data, bytes);
 }
 
@@ -146,6 +87,17 @@ template <class Stored>
 [[gnu::noinline]] void store_short(Stored* p, Index n, Vec<Wide<Stored>> v) {
   const auto bytes = encode(p, v);
   std::memcpy(p, &bytes, n * sizeof(Stored));
+}
+
+template <class Stored>
+Wide<Stored> load_one(const Stored* p) {
+  if constexpr (std::is_floating_point_v<Stored>) {
+    return *p;
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return isa::from_float16(Halves{uint16_t(*p)})[0];
+  } else {
+    return bit_cast<float>(uint32_t(*p) << 16);
+  }
 }
 
 }  // namespace jaxnorm

@@ -2,14 +2,41 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
-#include <memory>
-#include <thread>
+#include <initializer_list>
 
 #include "simd.h"
 
 namespace jaxnorm {
+
+// A loop that calls body(task, worker) for each task. It only borrows the body, which must not
+// throw.
+class Phase {
+ public:
+  Phase() = default;
+
+  template <class Body>
+  Phase(Index tasks, const Body& body)
+      : tasks(tasks), body_(&body), call_([](const void* body, Index task, Index worker) {
+          (*static_cast<const Body*>(body))(task, worker);
+        }) {}
+
+  // Each thread takes its share last to first, and so starts with what is still in its cache.
+  Phase reversed() const {
+    Phase phase = *this;
+    phase.is_reversed = true;
+    return phase;
+  }
+
+  void operator()(Index task, Index worker) const { call_(body_, task, worker); }
+
+  Index tasks = 0;
+  bool is_reversed = false;
+
+ private:
+  const void* body_ = nullptr;
+  void (*call_)(const void*, Index, Index) = nullptr;
+};
 
 struct Threads {
   Index count;  // the calling thread included
@@ -17,48 +44,17 @@ struct Threads {
 
   Index workers(Index tasks) const { return std::min(count, tasks); }
 
-  // Calls body(task, worker) for every task, with worker < workers(tasks). It must not throw.
+  // Runs the phases one after another, and wakes the helpers only once. A worker's number is less
+  // than workers(the most tasks that a phase has).
   //
   // The caller works too, and waits only for tasks that another thread has begun. So a busy pool
-  // cannot deadlock it, and a helper that wakes late costs nothing.
-  void run(Index tasks, const std::function<void(Index, Index)>& body) const {
-    struct Progress {
-      std::atomic<Index> claimed{0}, finished{0};
-    };
-    const auto progress = std::make_shared<Progress>();
-    const auto work = [progress, tasks, body = &body](Index worker) {
-      for (Index task; (task = progress->claimed++) < tasks; ++progress->finished) {
-        (*body)(task, worker);
-#ifdef __AVX2__
-        _mm_sfence();  // streaming stores are not ordered by the counter
-#endif
-      }
-    };
-    for (Index worker = 1; worker < workers(tasks); ++worker) {
-      schedule([work, worker] { work(worker); });
-    }
-    work(0);
-    while (progress->finished < tasks) std::this_thread::yield();
+  // cannot deadlock it, and a helper that wakes late or not at all costs nothing.
+  void run(std::initializer_list<Phase> phases) const;
+
+  template <class Body>
+  void run(Index tasks, const Body& body) const {
+    run({Phase(tasks, body)});
   }
-};
-
-// Uninitialized arrays of one length, each on cache lines of its own.
-template <class T>
-class Scratch {
- public:
-  Scratch(Index arrays, Index length)
-      : stride_(round_up(length, kLine / sizeof(T))),
-        data_(static_cast<T*>(operator new(arrays * stride_ * sizeof(T), kAlignment))) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data_, kAlignment); }
-
-  T* operator[](Index array) const { return data_ + array * stride_; }
-
- private:
-  static constexpr Index kLine = 64;
-  static constexpr std::align_val_t kAlignment{kLine};
-  Index stride_;
-  T* data_;
 };
 
 }  // namespace jaxnorm

@@ -1,12 +1,13 @@
-// How the channel kernels cut up and schedule x of shape
-// (problems, outer, before, groups, width, after), whose statistics are (problems, outer, groups).
+// How the channel kernel cuts up x of shape (problems, outer, before, groups, width, after), whose
+// statistics are (problems, outer, groups).
 //
-// A unit is a run of whole groups in one slab, that is, at one (problem, outer). It needs nothing
-// from other units. It is cut into chunks of positions, and a unit's chunk is a tile. The cuts
-// depend on the shape alone, so the thread count cannot change a result.
+// A slab is what lies at one (problem, outer). A unit is a strip of whole groups in one slab, and
+// needs nothing from other units. It is cut along its positions into tiles. The cuts depend on the
+// shape alone, so the thread count cannot change a result.
 #pragma once
 
-#include "tiles.h"
+#include "chunks.h"
+#include "walkers.h"
 
 namespace jaxnorm {
 
@@ -16,163 +17,107 @@ struct Unit {
   Index first_group, groups;  // numbered through all slabs, as the statistics are
 };
 
-template <class T>
-class Tiling {
- public:
-  explicit Tiling(const Call& call)
+struct Tiling {
+  // Planes shorter than this are walked by lanes, if there are rows enough to repay the setup.
+  static constexpr Index kShortPlane = 32, kManyRows = 16;
+  // A unit of planes has runs this long for the prefetcher, and at least this many values.
+  static constexpr Index kPlaneRun = 4096, kPlaneUnitValues = 8192;
+  // A unit of lanes has at most this many, so its coefficients stay in the first-level cache.
+  static constexpr Index kMostLanes = 512;
+  // Strips of lanes and cuts of planes fall on multiples of this: whole cache lines, and pairs.
+  static constexpr Index kAlignment = 32;
+  // Rows narrower than the first are folded into lines of at least the second.
+  static constexpr Index kNarrowRow = 64, kFoldedLine = 64;
+  // A tile has at least this many values, and this many rows of lanes or positions of a plane.
+  static constexpr Index kTileValues = 1 << 15, kTileRows = 128, kTilePositions = 2048;
+  static constexpr Index kMostTiles = 64;    // in a unit
+  static constexpr Index kLookahead = 1024;  // values to prefetch ahead
+
+  Tiling(const Call& call, Index vector_lanes)
       : problems(call.sizes[0]),
         outer(call.sizes[1]),
+        before(call.sizes[2]),
         groups(call.sizes[3]),
         width(call.sizes[4]),
+        after(call.sizes[5]),
         channels(groups * width),
-        positions(call.sizes[2] * call.sizes[5]),
-        after_(call.sizes[5]),
-        by_lanes_(after_ < (call.sizes[2] >= 16 ? 32 : kLanes<T>)),
-        unit_groups_(choose_unit_groups()),
-        units_(problems * outer * ceil_div(groups, unit_groups_)),
-        fold_(by_lanes_ && unit_groups_ == groups
-                  ? LaneWalker<T>::fold_for(channels * after_, call.sizes[2])
-                  : 1),
-        chunk_length_(choose_chunk_length()),
-        chunks(ceil_div(positions, chunk_length_)),
-        threads_(call.threads),
-        workers_(threads_.workers(units_ * chunks)),
-        unit_by_unit_(chunks == 1 || units_ >= 4 * workers_ || units_ % workers_ == 0),
-        slots_(unit_by_unit_ ? workers_ : units_),
-        tables_(slots_ * kCoefficients, unit_channels()),
-        partial_(slots_ * chunks * 2, unit_channels()),
-        pilots_(workers_, unit_channels()),
-        lines_(by_lanes_ ? workers_ * LaneWalker<T>::kScratchArrays : 0,
-               fold_ * unit_channels() * after_) {}
+        positions(before * after),
+        is_masked(call.has("mask")),
+        by_lanes(is_masked ? after == 1
+                           : after < (before >= kManyRows ? kShortPlane : vector_lanes)),
+        unit_groups(choose_unit_groups()),
+        unit_channels(unit_groups * width),
+        strips(ceil_div(groups, unit_groups)),
+        fold(choose_fold(vector_lanes)),
+        tile_length(choose_tile_length()),
+        tiles(ceil_div(positions, tile_length)),
+        slabs(problems, outer, choose_slabs_per_task()) {}
 
-  // What the steps of one unit hand on to each other.
-  struct Workspace {
-    Table<T> table;
-    const Scratch<double>& partial;
-    Index base;
-
-    double* first(Index chunk) const { return partial[base + 2 * chunk]; }
-    double* second(Index chunk) const { return partial[base + 2 * chunk + 1]; }
-  };
-
-  using TileStep = std::function<void(Tile, Index chunk, const Workspace&, Index worker)>;
-  using UnitStep = std::function<void(const Unit&, const Workspace&)>;
-
-  // For each unit: prepare, gather every tile, combine, emit every tile. Steps may be null.
-  // Tiles are emitted last to first, which finds the most of them still in the cache.
-  void run(UnitStep prepare, TileStep gather, UnitStep combine, TileStep emit) const {
-    const auto on_unit = [&](const UnitStep& step, Index index, Index slot) {
-      if (step) step(unit(index), workspace(slot));
-    };
-    const auto on_tile = [&](const TileStep& step, Index index, Index chunk, Index slot, Index w) {
-      step(tile(unit(index), chunk), chunk, workspace(slot), w);
-    };
-    if (unit_by_unit_) {
-      return threads_.run(units_, [&](Index index, Index w) {
-        on_unit(prepare, index, w);
-        for (Index chunk = 0; gather && chunk < chunks; ++chunk)
-          on_tile(gather, index, chunk, w, w);
-        on_unit(combine, index, w);
-        for (Index chunk = chunks; emit && chunk-- > 0;) on_tile(emit, index, chunk, w, w);
-      });
-    }
-    // Too few units to keep the threads busy: all threads take each step together.
-    const Index tiles = units_ * chunks;
-    const auto on_tiles = [&](const TileStep& step, bool reversed) {
-      threads_.run(step ? tiles : 0, [&](Index task, Index w) {
-        const Index i = reversed ? tiles - 1 - task : task;
-        on_tile(step, i % units_, i / units_, i % units_, w);
-      });
-    };
-    for (Index index = 0; index < units_; ++index) on_unit(prepare, index, index);
-    on_tiles(gather, false);
-    for (Index index = 0; index < units_; ++index) on_unit(combine, index, index);
-    on_tiles(emit, true);
+  Unit unit(Index slab, Index strip) const {
+    const Index group = strip * unit_groups, count = std::min(unit_groups, groups - group);
+    return {slab / outer, slab, group * width, count * width, slab * groups + group, count};
   }
 
-  template <class In, class Body>
-  void with_walker(Index worker, Body body) const {
-    by_lanes_ ? body(LaneWalker<In>{channels * after_, after_, fold_, lines_, worker})
-              : body(PlaneWalker<In>{channels * after_, after_});
+  template <class T>
+  Tile<T> tile(const Unit& unit, Index index, const T* mask) const {
+    const Index offset = unit.slab * channels * positions + unit.first_channel * after;
+    const Index begin = index * tile_length, end = std::min(begin + tile_length, positions);
+    return {offset, unit.channels, begin, end, mask ? mask + unit.slab * positions : nullptr};
   }
 
   // A common divisor of the starts and lengths of all runs of values that a walker visits.
   Index common_run() const {
-    return by_lanes_ ? std::gcd(channels, unit_channels()) * after_
-                     : std::gcd(after_, chunk_length_);
+    return by_lanes ? std::gcd(channels, unit_channels) * after : std::gcd(after, tile_length);
   }
+
   // How far ahead to prefetch: a page or so along a contiguous run, or else to a coming row.
   Index lookahead() const {
-    const Index stride = channels * after_, distance = 1024;
-    if (by_lanes_) return round_up(distance, 4 * fold_ * stride);
-    return positions == after_ || unit_channels() * after_ >= 4 * distance ? distance : stride;
+    const Index stride = channels * after;
+    if (by_lanes) return round_up(kLookahead, kLinesTogether * fold * stride);
+    return before == 1 || unit_channels * after >= kPlaneRun ? kLookahead : stride;
   }
 
-  T* pilot(Index worker) const { return pilots_[worker]; }
-  Index positions_in(Index chunk) const {
-    return std::min(chunk_length_, positions - chunk * chunk_length_);
-  }
-  Index values() const { return problems * outer * channels * positions; }
   Index statistics() const { return problems * outer * groups; }
 
-  const Index problems, outer, groups, width, channels, positions;
+  const Index problems, outer, before, groups, width, after, channels, positions;
+  const bool is_masked, by_lanes;
+  const Index unit_groups, unit_channels, strips, fold, tile_length, tiles;
+  const Chunks slabs;  // that one task takes, and whose parameter gradients it adds up
 
  private:
   Index choose_unit_groups() const {
-    const Index lanes = width * after_;
-    // Planes: long enough runs for the prefetcher, and enough work to be worth a task.
-    if (!by_lanes_) {
-      return std::min(groups, std::max(ceil_div(4096, lanes), 8192 / (width * positions)));
+    const Index lanes = width * after;
+    if (!by_lanes) {
+      return std::min(groups,
+                      std::max(ceil_div(kPlaneRun, lanes), kPlaneUnitValues / (width * positions)));
     }
-    // Lanes: few enough that their coefficients stay in the first-level cache.
-    const Index strips = ceil_div(groups * lanes, 1024);
-    const Index whole_lines = lanes >= 32 ? 1 : 32 / std::gcd<Index>(lanes, 32);
-    return std::min(groups, round_up(ceil_div(groups, strips), whole_lines));
+    const Index strips = ceil_div(groups * lanes, kMostLanes);
+    const Index aligned = lanes >= kAlignment ? 1 : kAlignment / std::gcd(lanes, kAlignment);
+    return std::min(groups, round_up(ceil_div(groups, strips), aligned));
   }
 
-  Index choose_chunk_length() const {
-    const Index least =
-        std::max(ceil_div(1 << 16, unit_channels()), by_lanes_ ? 256 * after_ : 2048);
-    const Index even = ceil_div(positions, std::clamp<Index>(positions / least, 1, 256));
-    return round_up(even, by_lanes_ ? 4 * fold_ * after_ : even >= after_ ? after_ : 64);
+  Index choose_fold(Index vector_lanes) const {
+    const Index lanes = channels * after;
+    const bool fills_vectors = lanes >= (lanes % vector_lanes ? 2 * kNarrowRow : kNarrowRow);
+    if (!by_lanes || is_masked || strips > 1 || fills_vectors) return 1;
+    const Index whole_vectors = vector_lanes / std::gcd(lanes, vector_lanes);
+    return std::min(round_up(ceil_div(kFoldedLine, lanes), whole_vectors),
+                    ceil_div(before, kManyRows));
   }
 
-  Index unit_channels() const { return unit_groups_ * width; }
-
-  Unit unit(Index index) const {
-    const Index per_slab = ceil_div(groups, unit_groups_), slab = index / per_slab;
-    const Index group = index % per_slab * unit_groups_;
-    const Index count = std::min(unit_groups_, groups - group);
-    return {slab / outer, slab, group * width, count * width, slab * groups + group, count};
+  Index choose_tile_length() const {
+    const Index least = std::max(ceil_div(kTileValues, unit_channels),
+                                 by_lanes ? kTileRows * after : kTilePositions);
+    const Index even = ceil_div(positions, std::clamp<Index>(positions / least, 1, kMostTiles));
+    if (by_lanes) return round_up(even, kLinesTogether * fold * after);
+    return round_up(even, even >= after ? after : kAlignment);
   }
 
-  Tile tile(const Unit& unit, Index chunk) const {
-    const Index offset = unit.slab * channels * positions + unit.first_channel * after_;
-    const Index begin = chunk * chunk_length_;
-    return {offset, unit.channels, begin, begin + positions_in(chunk)};
+  Index choose_slabs_per_task() const {
+    if (tiles > 1) return 1;
+    return std::max(ceil_div(kValuesPerPartial, positions),
+                    kValuesPerTask / (unit_channels * positions));
   }
-
-  Workspace workspace(Index slot) const {
-    Table<T> table;
-    for (int i = 0; i < kCoefficients; ++i) table[i] = tables_[slot * kCoefficients + i];
-    return {table, partial_, slot * chunks * 2};
-  }
-
-  const Index after_;
-  const bool by_lanes_;
-  const Index unit_groups_, units_, fold_, chunk_length_;
-
- public:
-  const Index chunks;
-
- private:
-  const Threads& threads_;
-  const Index workers_;
-  const bool unit_by_unit_;
-  const Index slots_;
-  const Scratch<T> tables_;
-  const Scratch<double> partial_;
-  const Scratch<T> pilots_, lines_;
 };
 
 }  // namespace jaxnorm

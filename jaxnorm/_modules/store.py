@@ -1,5 +1,6 @@
-"""Flax's dtype conventions, and how a module hands its variables to the shared code."""
+"""How a module hands its variables to the shared code, and Flax's dtype conventions."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -8,7 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape, working_dtype
-from jaxnorm._core.checks import AxesLike, Checker, ComplexInput
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.options import AxesLike
+from jaxnorm._functional.common import promoted
 
 
 class Operands(NamedTuple):
@@ -24,8 +27,8 @@ class Store(Protocol):
     layer: Any
     initializing: bool
 
-    def operands(self, x: Array, shape: Shape, residual: Array | None = None) -> Operands:
-        """`x` and the parameters, converted as this API's layers convert them."""
+    def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
+        """`x` and the parameters. The `others` are the call's arrays with a say in the dtype."""
 
     def moments(self, shape: Shape) -> tuple[Array, Array]:
         """The running mean and variance."""
@@ -40,8 +43,13 @@ class Store(Protocol):
         """Whether the caller lets `name` change."""
 
 
+def as_inexact(x: Array, dtype: Any = jnp.float32) -> Array:
+    """Integers become floats, wide enough for a result of `dtype`."""
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(working_dtype(dtype))
+
+
 def feature_shape(layer: Any, x: Array, axis: AxesLike, option: str = "axis") -> Shape:
-    check = Checker(type(layer).__name__, ComplexInput(x))  # any dtype will do here
+    check = Checker(type(layer).__name__, as_inexact(x), allow_complex=True)
     return tuple(x.shape[i] for i in check.axes(option, axis))
 
 
@@ -51,18 +59,15 @@ def output_dtype(dtype: Any, *arrays: Array | None) -> Any:
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise ValueError(f"dtype is {jnp.dtype(dtype)}, but must be floating point or complex.")
         return jax.dtypes.canonicalize_dtype(dtype)
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*(array for array in arrays if array is not None))
+    dtype = promoted(*(array for array in arrays if array is not None))
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
 
 
-def as_input(x: Array, dtype: Any) -> Any:
-    """`x` as the functions take it, for a result of `dtype`. Real floats pass unconverted."""
-    if jnp.iscomplexobj(x):
-        return ComplexInput(x)
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return ComplexInput(x.astype(dtype))
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(working_dtype(dtype))
+def checker(function: str, x: Array, dtype: Any) -> Checker:
+    """For a result of `dtype`. Unlike the functions, modules take integers and complex `x`."""
+    if jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(x):
+        x = x.astype(dtype)
+    return Checker(function, as_inexact(x, dtype), allow_complex=True)
 
 
 def as_array(layer: Any, x: ArrayLike, name: str = "x") -> Array:
@@ -71,3 +76,12 @@ def as_array(layer: Any, x: ArrayLike, name: str = "x") -> Array:
     except (TypeError, ValueError) as error:
         message = f"{type(layer).__name__}: {name} is a {type(x).__name__}, but must be an array."
         raise TypeError(message) from error
+
+
+def as_addend(layer: Any, x: Array, value: ArrayLike | None, name: str) -> Array | None:
+    """An optional array of the call. Integers take the dtype that a sum with `x` would have."""
+    if value is None:
+        return None
+    array = as_array(layer, value, name)
+    is_inexact = jnp.issubdtype(array.dtype, jnp.inexact)
+    return array if is_inexact else array.astype(output_dtype(None, x, array))

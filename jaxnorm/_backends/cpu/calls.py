@@ -1,0 +1,116 @@
+"""Turns a call into the buffers and attributes that src/handler.cc takes."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnorm._backends import operations as ops
+from jaxnorm._backends.cpu import library
+from jaxnorm._backends.cpu.views import View, lrn_sizes
+from jaxnorm._backends.operations import Call
+from jaxnorm._backends.spec import Arrays, Shape, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.xla.values import widen
+
+_MIXED_DTYPES = {"bfloat16", "float32"}  # the one pair of dtypes that is compiled in
+# With this many rows for each, an unwanted parameter's gradient costs less than the row kernel's
+# slower loops, which can leave it out.
+_ROWS_PER_SPARE_GRADIENT = 16
+
+
+def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
+    types = [call.result_type(name) for name in call.results]
+    arrays = jax.ffi.ffi_call(library.TARGET, types)(
+        *operands.values(),
+        version=np.int64(library.CONTRACT_VERSION),
+        operation=call.op.name,
+        kernel=kernel,
+        buffers=" ".join([*operands, *call.results]),
+        sizes=np.array(sizes, np.int64),
+        **options,
+    )
+    return dict(zip(call.results, arrays, strict=True))
+
+
+def run_lrn(call: Call, operands: Arrays) -> Arrays:
+    spec = call.spec
+    assert isinstance(spec, WindowSpec)
+    window = {"before": np.int64(spec.before), "after": np.int64(spec.after)}
+    constants = {name: np.float64(getattr(spec, name)) for name in ("k", "alpha", "beta")}
+    return _ffi_call(call, "lrn", lrn_sizes(spec, call.x.shape), operands, **window, **constants)
+
+
+def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
+    """Runs a kernel, and leaves to XLA the conversions and residual sums that it lacks."""
+    spec, x, operands = call.spec, operands["x"], dict(operands)
+    assert isinstance(spec, Spec)
+    compiled_in = x.dtype == spec.dtype or {x.dtype.name, spec.dtype.name} == _MIXED_DTYPES
+    adds = view.kernel == "rows" and compiled_in
+    results = {}
+    if "residual" in operands:
+        residual = operands["residual"]
+        if residual.dtype != x.dtype and {x.dtype.name, residual.dtype.name} != _MIXED_DTYPES:
+            operands["residual"] = widen(residual, x.dtype)
+        if not adds:
+            operands["x"] = results["total"] = x + operands.pop("residual").astype(x.dtype)
+    dtotal = operands.pop("dtotal", None)
+    if adds and dtotal is not None and "dx" in call.results:
+        operands["dtotal"], dtotal = dtotal, None
+    if not compiled_in:
+        spec = replace(spec, dtype=working_dtype(x.dtype, spec.dtype))
+        operands = {
+            name: widen(array, spec.dtype) if name != "mask" else array
+            for name, array in operands.items()
+        }
+    inner = Call(call.op, spec, operands, _kernel_results(call, view, operands))
+    results |= _ffi_call(
+        inner,
+        view.kernel,
+        view.sizes,
+        operands | _small_operands(inner, view, operands),
+        epsilon=np.float64(spec.epsilon),
+        center=spec.center,
+        activation=spec.activation or "none",
+    )
+    if dtotal is not None and "dx" in results:
+        results["dx"] += dtotal.astype(results["dx"].dtype)
+    return {name: results[name].astype(call.result_type(name).dtype) for name in call.results}
+
+
+def _kernel_results(call: Call, view: View, operands: Arrays) -> tuple[str, ...]:
+    """The wanted results, and those that the kernel writes anyway."""
+    assert isinstance(call.spec, Spec)
+    wanted = {*call.results, "y", "mean", "var", "sum_g", "sum_gh", "total"}
+    if "residual" not in operands:
+        wanted.remove("total")
+    if view.kernel == "rows" and view.sizes[1] >= _ROWS_PER_SPARE_GRADIENT:
+        wanted |= {"dscale", "dbias"} if call.spec.center else {"dscale"}
+    return tuple(name for name in call.op.results if name in wanted)
+
+
+def _small_operands(call: Call, view: View, operands: Arrays) -> Arrays:
+    """The parameters and the mask, in the shapes and the dtype that the kernel takes."""
+    spec, shape = call.spec, call.x.shape
+    assert isinstance(spec, Spec)
+    dtype, small = working_dtype(call.x.dtype, spec.dtype), {}
+    if "mask" in operands:
+        full = [1 if axis in view.unmasked_axes else n for axis, n in enumerate(shape)]
+        small["mask"] = jnp.broadcast_to(operands["mask"].astype(dtype), full)
+    if call.op is not ops.MOMENTS:
+        shape = spec.params_shape(shape)
+        small["scale"] = _parameter(view, shape, operands.get("scale", jnp.ones((), dtype)))
+        if "bias" in operands or spec.center or view.kernel != "rows":
+            small["bias"] = _parameter(view, shape, operands.get("bias", jnp.zeros((), dtype)))
+    return small
+
+
+def _parameter(view: View, shape: Shape, given: Array) -> Array:
+    """One parameter for all problems if they share it, and otherwise one for each."""
+    lead = view.problem_axes
+    if math.prod(given.shape[:lead]) == 1:
+        shape = (1,) * lead + shape[lead:]
+    return jnp.broadcast_to(given, shape)

@@ -1,0 +1,62 @@
+#include "call.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace jaxnorm {
+
+// A call whose large buffers add up to this much would flush a typical last-level cache anyway.
+constexpr Index kStreamingBytes = 18 << 20;
+
+void require(bool condition, std::string_view subject, const char* complaint) {
+  if (!condition) throw std::invalid_argument(std::string(subject) + " " + complaint);
+}
+
+void Call::add(const Buffer& buffer) {
+  require(buffer_count_ < buffers_.size(), buffer.name, "is one buffer too many");
+  buffers_[buffer_count_++] = buffer;
+}
+
+const Buffer* Call::find(std::string_view name) const {
+  for (size_t i = 0; i < buffer_count_; ++i) {
+    if (buffers_[i].name == name) return &buffers_[i];
+  }
+  return nullptr;
+}
+
+const Buffer& Call::get(std::string_view name) const {
+  const Buffer* const buffer = find(name);
+  require(buffer, name, "is missing");
+  return *buffer;
+}
+
+void* Call::take(std::string_view name, Dtype dtype, Index size, bool is_result) const {
+  const Buffer& buffer = get(name);
+  require(buffer.is_result == is_result, name, is_result ? "is not a result" : "is not an operand");
+  require(buffer.dtype == dtype, name, "has the wrong dtype");
+  require(buffer.size == size, name, "has the wrong size");
+  buffer.is_used = true;
+  return buffer.data;
+}
+
+void Call::require_operation(std::initializer_list<Operation> known) const {
+  require(std::find(known.begin(), known.end(), operation) != known.end(), "the operation",
+          "is not one of this kernel's");
+}
+
+void Call::require_all_used() const {
+  for (size_t i = 0; i < buffer_count_; ++i) {
+    require(buffers_[i].is_used, buffers_[i].name, "is a buffer that the kernel did not use");
+  }
+}
+
+bool Call::should_stream(const void* start, Index run, Index value_bytes) const {
+  Index traffic = 0;
+  for (size_t i = 0; i < buffer_count_; ++i) {
+    traffic += buffers_[i].size == values ? values * value_bytes : 0;
+  }
+  const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * value_bytes) % kCacheLine == 0;
+  return aligned && traffic >= kStreamingBytes;
+}
+
+}  // namespace jaxnorm

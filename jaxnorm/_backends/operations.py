@@ -1,0 +1,148 @@
+"""Every operation that a backend can be asked for: its operands, its results and its meaning."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import jax
+
+from jaxnorm._backends.spec import Arrays, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.xla import local_response, normalize, statistics
+
+
+class Role(Enum):
+    """What an array is to an operation. All have the rank of `x`."""
+
+    INPUT = "the shape and dtype of x"
+    ADDEND = "the shape of x, and a dtype that is no wider"
+    OUTPUT = "the shape and dtype of y"
+    STATISTIC = "size 1 on the reduced axes, in the working dtype"
+    PARAMETER = "size 1 off the features, and as an operand on any of them; in the working dtype"
+    MASK = "boolean, with size 1 on any axis"
+
+
+INPUT, ADDEND, OUTPUT, STATISTIC, PARAMETER, MASK = Role
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Operation:
+    """`reference(spec, **operands)` defines it, and returns the results by name."""
+
+    name: str
+    required: Mapping[str, Role]
+    optional: Mapping[str, Role]
+    results: Mapping[str, Role]
+    reference: Callable[..., Arrays]
+
+    @property
+    def operands(self) -> Mapping[str, Role]:
+        return {**self.required, **self.optional}
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_MOMENTS = {"mean": STATISTIC, "var": STATISTIC}
+_SHAPING = {"scale": PARAMETER, "bias": PARAMETER, "skip": OUTPUT, "mask": MASK}
+_SHAPING_GRADS = {"dscale": PARAMETER, "dbias": PARAMETER, "dskip": OUTPUT}
+
+FORWARD = Operation(
+    "forward",
+    required={"x": INPUT},
+    optional={"residual": ADDEND, **_SHAPING},
+    results={"y": OUTPUT, **_MOMENTS, "total": INPUT},
+    reference=normalize.forward,
+)
+BACKWARD = Operation(
+    "backward",
+    required={"x": INPUT, "dy": OUTPUT, **_MOMENTS},
+    optional={"dtotal": INPUT, **_SHAPING},
+    results={"dx": INPUT, **_SHAPING_GRADS},
+    reference=normalize.backward,
+)
+
+# The halves of those two, for when a collective or renorm's correction must come in between.
+MOMENTS = Operation(
+    "moments",
+    required={"x": INPUT},
+    optional={"mask": MASK},
+    results=_MOMENTS,
+    reference=statistics.moments,
+)
+APPLY = Operation(
+    "apply",
+    required={"x": INPUT, **_MOMENTS},
+    optional=_SHAPING,
+    results={"y": OUTPUT},
+    reference=normalize.apply,
+)
+SUMS = Operation(
+    "sums",
+    required=BACKWARD.required,
+    optional=_SHAPING,
+    results={"sum_g": STATISTIC, "sum_gh": STATISTIC, **_SHAPING_GRADS},
+    reference=normalize.sums,
+)
+INPUT_GRAD = Operation(
+    "input_grad",
+    required={**BACKWARD.required, "mean_g": STATISTIC, "mean_gh": STATISTIC},
+    optional=BACKWARD.optional,
+    results={"dx": INPUT},
+    reference=normalize.input_grad,
+)
+
+LRN_FORWARD = Operation(
+    "lrn_forward",
+    required={"x": INPUT},
+    optional={},
+    results={"y": INPUT},
+    reference=local_response.forward,
+)
+LRN_BACKWARD = Operation(
+    "lrn_backward",
+    required={"x": INPUT, "dy": INPUT},
+    optional={},
+    results={"dx": INPUT},
+    reference=local_response.backward,
+)
+
+OPERATIONS = (FORWARD, BACKWARD, MOMENTS, APPLY, SUMS, INPUT_GRAD, LRN_FORWARD, LRN_BACKWARD)
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation, its operands' types and the results that are wanted.
+
+    `total` can be wanted only with a `residual`, and `dskip` only with a `skip`.
+    """
+
+    op: Operation
+    spec: Spec | WindowSpec
+    operands: Mapping[str, Any]  # anything with a shape and a dtype
+    results: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        op, given = self.op, self.operands.keys()
+        if not op.required.keys() <= given <= op.operands.keys():
+            raise TypeError(f"{op} takes {list(op.operands)}, but was given {list(given)}")
+        if not set(self.results) <= op.results.keys():
+            raise TypeError(f"{op} returns {list(op.results)}, but not {list(self.results)}")
+
+    @property
+    def x(self) -> Any:
+        return self.operands["x"]
+
+    def result_type(self, name: str) -> jax.ShapeDtypeStruct:
+        role, spec, x = self.op.results[name], self.spec, self.x
+        if role is INPUT:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype)
+        assert isinstance(spec, Spec)
+        if role is OUTPUT:
+            return jax.ShapeDtypeStruct(x.shape, spec.dtype)
+        shape = {STATISTIC: spec.stats_shape, PARAMETER: spec.params_shape}[role](x.shape)
+        return jax.ShapeDtypeStruct(shape, working_dtype(x.dtype, spec.dtype))
+
+    def reference(self, operands: Arrays) -> Arrays:
+        results = self.op.reference(self.spec, **operands)
+        return {name: results[name] for name in self.results}

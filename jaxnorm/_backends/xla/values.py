@@ -1,0 +1,58 @@
+"""How the formulas read an array, and how they show that a number is out of range."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorm._backends.spec import working_dtype
+
+# Squares below the smallest normal number are flushed to zero. A sum this many times larger is
+# still right to 2**-12.
+FLUSH_MARGIN = 2.0**12
+
+
+def widen(x: Array, dtype: Any) -> Array:
+    """`x` in the wider `dtype`, with exactly the values that its own dtype holds.
+
+    XLA may skip the rounding of the operation that made `x` in one pass and not in another. The
+    gradient would then be taken at other values than the statistics were.
+    """
+    wide = x.astype(dtype)
+    if x.dtype.itemsize >= 4 or x.dtype == dtype or jnp.iscomplexobj(wide):
+        return wide
+    return lax.reduce_precision(wide, jnp.finfo(dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def is_kept(x: Array, mask: Array) -> Array:
+    """False for padding that is NaN, infinite or too large to square.
+
+    Other padding is normalized like any value. This kind would turn even a zero cotangent into
+    NaN, in this layer or in the next, so it is read as 0.
+    """
+    wide = working_dtype(x.dtype)
+    return mask | (jnp.abs(x.astype(wide)) < math.sqrt(jnp.finfo(wide).max))
+
+
+def clean_padding(x: Array, mask: Array | None) -> Array:
+    return x if mask is None else jnp.where(is_kept(x, mask), x, jnp.zeros((), x.dtype))
+
+
+def clean_overflow(y: Array, mask: Array | None) -> Array:
+    """Zeroes padding that was harmless in `x`, but that normalizes to more than float16 holds."""
+    return clean_padding(y, mask) if y.dtype == jnp.float16 else y
+
+
+def unless_flushed(squares: Array, offset: Any) -> Array:
+    """`squares + offset`, or 0 where that is so small that flushed terms could have changed it."""
+    floor = FLUSH_MARGIN * float(jnp.finfo(squares.dtype).tiny)
+    total = squares + offset
+    if isinstance(offset, float) and offset >= floor:
+        return total
+    return jnp.where(total < floor, 0, total)
+
+
+def nan_where(condition: Array, values: Array) -> Array:
+    """Without a NaN constant, which `jax.debug_nans` would report on any input."""
+    return values + jnp.where(condition, values.dtype.type(math.inf), 0) * 0
