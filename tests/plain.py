@@ -82,6 +82,20 @@ OURS = {
 }
 
 
+def _evaluated(x, scale, bias):
+    return (x - STATS.mean) / jnp.sqrt(STATS.var.astype(x.dtype) + 1e-5) * scale + bias
+
+
+# Ours and its twin, with the running statistics.
+EVALUATED = {
+    "batch-evaluated": (lambda *a: jaxnorm.batch_norm(*a, STATS, training=False)[0], _evaluated),
+    "renorm-evaluated": (
+        lambda *a: jaxnorm.batch_renorm(*a, STATS, training=False, **LIMITS)[0],
+        _evaluated,
+    ),
+}
+
+
 def loss(layer):
     """Not linear in the output, so that every order of derivative matters."""
     return lambda *args: jnp.sum(jnp.sin(layer(*args)))

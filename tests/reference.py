@@ -53,3 +53,41 @@ def local_response_norm(x, dy, size, k, alpha, beta, axis):
     u = k + alpha * (x * x) @ band
     dx = dy * u**-beta - 2 * alpha * beta * x * ((dy * x * u ** (-beta - 1)) @ band.T)
     return tuple(np.moveaxis(a, -1, axis) for a in (x * u**-beta, dx))
+
+
+def operation(
+    spec, x, residual=0, scale=1, bias=0, skip=0, mask=True, dy=0, dtotal=0, **statistics
+):
+    """Every result of the backends' operations. Statistics that are not given are those of `x`."""
+    scale, bias, skip, dy, dtotal = map(wide, (scale, bias, skip, dy, dtotal))
+    total = wide((wide(x) + wide(residual)).astype(x.dtype))
+    mask = np.broadcast_to(mask, x.shape)
+    kept = mask | (np.abs(total) < 1e19)
+    x, count = np.where(kept, total, 0), mask.sum(spec.reduced, keepdims=True)
+    others = tuple(axis for axis in range(x.ndim) if axis not in spec.features)
+
+    def average(name, values):
+        own = values.sum(spec.reduced, keepdims=True) / np.maximum(count, 1)
+        return wide(statistics.get(name, own))
+
+    mean = average("mean", x * mask) * spec.center
+    var = average("var", (x - mean) ** 2 * mask)
+    var = var if "var" in statistics else np.where(count > 0, var, 1)
+    rstd = (var + spec.epsilon) ** -0.5
+    h = (x - mean) * rstd
+    y, slope = activate(h * scale + bias + skip, spec.activation)
+    dz = np.broadcast_to(dy * slope, x.shape)
+    g = dz * scale
+    through_statistics = average("mean_g", g) * spec.center + h * average("mean_gh", g * h)
+    return dict(
+        y=y,
+        mean=mean,
+        var=var,
+        total=total,
+        sum_g=g.sum(spec.reduced, keepdims=True),
+        sum_gh=(g * h).sum(spec.reduced, keepdims=True),
+        dx=rstd * (g - through_statistics * mask) * kept + dtotal,
+        dscale=(dz * h).sum(others, keepdims=True),
+        dbias=dz.sum(others, keepdims=True),
+        dskip=dz,
+    )

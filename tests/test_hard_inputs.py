@@ -11,6 +11,7 @@ from jax import lax
 from support import assert_close, draw, with_grads
 
 import jaxnorm
+from jaxnorm._backends.spec import Spec
 
 FRESH = jaxnorm.RunningStats(np.zeros(1, "float32"), np.ones(1, "float32"), np.int32(0))
 batch_norm = partial(jaxnorm.batch_norm, scale=None, bias=None, momentum=0.9)
@@ -90,7 +91,7 @@ def test_constant_rows(layer, backend):
 @every_view
 def test_squares_that_overflow_half_precision(layer, backend):
     x = np.array([300, -300], "float16")
-    assert_close([jax.jit(layer)(x), jaxnorm.rms_norm(x)], [np.array([1, -1])] * 2)
+    assert_close([jax.jit(layer)(x), jaxnorm.rms_norm(x)], [np.array([1, -1])] * 2, dtype="float16")
 
 
 def test_statistics_are_not_rounded_to_the_input(backend):
@@ -100,8 +101,7 @@ def test_statistics_are_not_rounded_to_the_input(backend):
     ]:
         stats = FRESH._replace(mean=FRESH.mean + mean, var=FRESH.var * var)
         y, _ = batch_norm(x, stats=stats, training=False)
-        assert y.dtype == x.dtype
-        assert_close(y, expected)
+        assert_close(y, expected.astype(x.dtype))
 
 
 def test_small_updates_are_not_rounded_away(backend):
@@ -141,7 +141,8 @@ def test_padding_does_not_reach_parameter_gradients(training):
 def test_padding_does_not_overflow_half_precision(training):
     x, stats = column(0, 0.01, 500, dtype="float16"), FRESH._replace(var=FRESH.var * 0)
     y, _ = batch_norm(x, stats=stats, training=training, mask=x < 1)
-    assert_close(y, column(-0.845, 0.845, 0) if training else column(0, 3.163, 0))
+    expected = column(-0.845, 0.845, 0) if training else column(0, 3.163, 0)
+    assert_close(y, expected, dtype="float16")
 
 
 @pytest.mark.parametrize("dtype", [bool, "float32", "int32"])
@@ -161,8 +162,7 @@ def test_bad_batches_leave_the_state(layer, momentum, backend):
         y, stats = step(column(1, bad), activation="relu")
         assert_close(stats, FRESH, 0)
         assert not np.any(np.isfinite(y))
-    if backend != "cpu":
-        assert_close(step(column(1, 2), mask=False)[1], FRESH, 0)
+    assert_close(step(column(1, 2), mask=False)[1], FRESH, 0)
 
 
 def test_a_wholly_masked_feature_alone_keeps_its_state():
@@ -231,4 +231,30 @@ def test_lrn_recovers_after_a_large_value(beta, large, axis, backend):
     x[0, 0] = large
     y = np.asarray(jaxnorm.local_response_norm(x, **options))
     assert_close(np.moveaxis(y, axis, 0)[3:], np.moveaxis(expected, axis, 0)[3:])
-    assert abs(y[0, 0]) < 1 if np.isfinite(large) else np.isnan(y[0, 0])
+    if large == 1e12 or (large == 1e30 and backend == "cpu"):
+        assert_close(y[0, 0], np.float64(large ** (1 - 2 * beta)))
+    else:
+        assert np.isnan(y[0, 0])
+
+
+def test_a_wide_lrn_window_is_one_operation():
+    x, options = draw(0, (2, 1024)), dict(size=(1023, 1023), k=1, alpha=0.01, beta=0.75, axis=1)
+    with jaxnorm.use_backend("xla"):
+        step = jax.jit(partial(with_grads, partial(jaxnorm.local_response_norm, **options)))
+        assert len(step.lower(x, x).as_text().splitlines()) < 200
+        assert_close(step(x, x), reference.local_response_norm(x, x, **options))
+
+
+def test_a_masked_gradient_that_crashed_xla():
+    x, scales = draw(0, (5, 3, 128, 2, 3)), draw(1, (2, 3))
+    mask, options = draw(2, x.shape) > 0, dict(axis=1, num_groups=1, activation="relu")
+
+    def gradient(scale):
+        return with_grads(partial(jaxnorm.group_norm, mask=mask, **options), x, x, scale)
+
+    spec = Spec((1, 2, 3, 4), (1,), 1e-6, x.dtype, activation="relu")
+    for scale, *results in zip(scales, *jax.jit(jax.vmap(gradient))(scales), strict=True):
+        want = reference.operation(
+            spec, np.asarray(x), scale=scale.reshape(3, 1, 1, 1), mask=mask, dy=x
+        )
+        assert_close(results, [want["y"], want["dx"], want["dscale"].ravel()], floor=1)

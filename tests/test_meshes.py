@@ -1,5 +1,6 @@
 """Results on several devices equal those on one, and the batch is never gathered."""
 
+import ast
 import functools
 import re
 from functools import partial
@@ -11,7 +12,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType
 from plain import LIMITS, OURS, PLAIN, STATS, inputs, value_and_grads
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw, quick_jit, with_grads
 
 import jaxnorm
 
@@ -103,13 +104,17 @@ def test_vmap_over_a_sharded_axis(kind):
     assert found.keys() == {"all-reduce"}
 
 
-def test_a_partly_manual_mesh_falls_back(kernels):
-    mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Auto,) * 2)
+@pytest.mark.parametrize("name", OURS)
+@both_meshes
+def test_a_partly_manual_mesh_falls_back(name, kind, kernels):
+    mesh, want = jax.make_mesh((2, 2), ("i", "j"), (kind,) * 2), on_one_device(name)
     args = place(mesh, inputs(), (P(("i", "j")), P(), P()))
     specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), axis_names={"i"})
-    layer = jax.shard_map(partial(OURS["batch"], axis_name="i"), mesh=mesh, **specs)
-    actual, found = compile_and_run(value_and_grads(layer), *args)
-    assert_close(actual, on_one_device("batch"))
+    sync = dict(axis_name="i") if name in ("batch", "renorm") else {}
+    layer = jax.shard_map(partial(OURS[name], **sync), mesh=mesh, **specs)
+    with jax.set_mesh(mesh):
+        actual, found = compile_and_run(value_and_grads(layer), *args)
+    assert_close(actual, want)
     assert found.keys() == {"all-reduce"}
 
 
@@ -212,6 +217,20 @@ def test_index_groups(how, groups, backend):
             assert_close(
                 jax.tree.map(lambda a, n=shard: np.asarray(a)[n], actual), (y[i], dx[i], stats)
             )
+
+
+@pytest.mark.parametrize("groups", [[[0, 2], [3, 1]], [[1], [0, 2, 3]]], ids=str)
+def test_groups_exchange_only_within_themselves(groups):
+    shard = partial(OURS["batch"], axis_name="i", axis_index_groups=groups)
+    layer = jax.shard_map(shard, mesh=make_mesh(), in_specs=(P("i"), P(), P()), out_specs=P("i"))
+    text = (
+        jax.jit(partial(with_grads, lambda x: layer(x, *inputs()[1:])))
+        .lower(*[inputs()[0]] * 2)
+        .as_text()
+    )
+    exchanges = re.findall(r"(?:replica_groups|source_target_pairs) = dense<(.*?)>", text)
+    parties = [set(party) for exchange in exchanges for party in ast.literal_eval(exchange)]
+    assert parties and all(any(party <= set(group) for group in groups) for party in parties)
 
 
 @pytest.mark.parametrize(

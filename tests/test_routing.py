@@ -1,12 +1,22 @@
 """`use_backend` and `explain`."""
 
+import gc
+import os
+import re
+import subprocess
+import sys
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
+from jax.extend.core import Jaxpr
+from plain import OURS, inputs, value_and_grads
 
 import jaxnorm
+import jaxnorm.nnx
 
 X = jax.ShapeDtypeStruct((512, 768), "float32")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes the CPU's choices")
@@ -61,7 +71,8 @@ def test_explain_sees_shardings():
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"), [(dict(mask=True), "mask"), (dict(dtype="float8_e5m2"), "float8_e5m2")]
+    ("options", "reason"),
+    [(dict(mask=np.arange(768) > 0), "mask"), (dict(dtype="float8_e5m2"), "float8_e5m2")],
 )
 def test_a_named_backend_raises_with_the_reason(options, reason, kernels):
     with pytest.raises(ValueError, match=f"layer_norm: the 'cpu' backend cannot serve.*{reason}"):
@@ -85,3 +96,76 @@ def test_auto_leaves_very_short_runs_to_xla():
 def test_an_unknown_name():
     with pytest.raises(ValueError, match="name is 'fast', but must be one of"):
         jaxnorm.use_backend("fast")
+
+
+@on_cpu
+def test_fallback_and_decorating():
+    selection = jaxnorm.use_backend("cpu", fallback=True)
+
+    @selection
+    def model(x):
+        return jaxnorm.rms_norm(jaxnorm.layer_norm(x), mask=x > 0)
+
+    with jaxnorm.use_backend("autodiff"):
+        for _ in range(2):
+            assert [choice.backend for choice in jaxnorm.explain(model, X)] == ["cpu", "xla"]
+            with selection, selection:
+                assert jaxnorm.explain(jaxnorm.layer_norm, X)[0].backend == "cpu"
+        assert jaxnorm.explain(jaxnorm.layer_norm, X)[0].backend == "autodiff"
+    assert "jaxnorm(" not in jax.jit(model).trace(X).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_the_environment_sets_the_default_for_every_thread():
+    script = """
+import concurrent.futures, jax, jaxnorm
+x = jax.ShapeDtypeStruct((512, 768), "float32")
+ask = concurrent.futures.ThreadPoolExecutor().submit(jaxnorm.explain, jaxnorm.layer_norm, x)
+print(ask.result()[0].backend)
+"""
+
+    def run(name):
+        environment = {**os.environ, "JAXNORM_BACKEND": name}
+        return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+
+    assert run("autodiff").stdout.strip() == b"autodiff"
+    assert b"JAXNORM_BACKEND is 'fast', but must be one of" in run("fast").stderr
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_the_xla_backend_binds_no_primitive_of_ours(name):
+    with jaxnorm.use_backend("xla"):
+        for function in (OURS[name], value_and_grads(OURS[name])):
+            text = jax.make_jaxpr(function)(*inputs()).pretty_print(use_color=False)
+            assert not re.search(r"= jaxnorm\w*\[", text)
+    assert re.search(r"= jaxnorm\w*\[", str(jax.make_jaxpr(partial(OURS[name]))(*inputs())))
+
+
+def test_explain_counts_every_call_of_a_cached_trace(backend):
+    layer = jax.jit(jaxnorm.layer_norm)
+
+    def model(x):
+        return jax.checkpoint(layer)(layer(layer(x))).sum()
+
+    for function in (model, jax.grad(model)):
+        assert [choice.backend for choice in jaxnorm.explain(function, X)] == [backend] * 3
+
+
+def test_explain_leaves_an_nnx_layer_as_it_is():
+    layer = jaxnorm.nnx.BatchNorm(768, rngs=nnx.Rngs(0))
+    for function in (layer, layer.__call__):
+        assert [choice.layer for choice in jaxnorm.explain(function, jnp.ones(X.shape))] == [
+            "batch_norm"
+        ]
+    assert not layer.mean[...].any()
+
+
+def test_explain_keeps_nothing():
+    def live_jaxprs():
+        jaxnorm.explain(jaxnorm.layer_norm, X)
+        gc.collect()
+        return sum(isinstance(thing, Jaxpr) for thing in gc.get_objects())
+
+    before = live_jaxprs()
+    for _ in range(10):
+        jaxnorm.explain(jaxnorm.layer_norm, X)
+    assert live_jaxprs() < before + 5

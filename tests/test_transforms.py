@@ -57,7 +57,7 @@ def mapped(layer, x, scale, bias):
 @functools.cache
 def expected(transform, name):
     with jax.enable_x64():
-        return quick_jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64"))
+        return jax.device_get(quick_jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64")))
 
 
 @every_layer
@@ -81,7 +81,7 @@ def test_eager_and_donated_under_strict_promotion(name, backend):
 @every_layer
 def test_half_precision_under_strict_promotion(name, backend):
     x, scale, bias = inputs()
-    options = [{}] if name == "lrn" or backend == "cpu" else [{}, {"mask": x > 0}]
+    options = [{}] if name == "lrn" else [{}, {"mask": x[..., :1] > 0, "skip": x}]
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         for option in options:
             step = value_and_grads(partial(OURS[name], **option))
@@ -115,7 +115,7 @@ def test_vmap_over_state_and_limits(backend):
 @pytest.mark.parametrize("name", [name for name in OURS if name != "renorm"])
 @custom_backends
 def test_against_finite_differences(name, backend, x64):
-    check_grads(jax.jit(OURS[name]), inputs(dtype="float64"), 2, ["rev"], eps=1e-6)
+    check_grads(jax.jit(OURS[name]), inputs(dtype="float64"), 2, ["fwd", "rev"], eps=1e-6)
 
 
 @custom_backends
@@ -125,24 +125,13 @@ def test_renorm_against_finite_differences(backend, x64):
     x = x * 9 + 20
     r, d = renorm_correction(x)
     assert np.all(r == 1.5) and np.all(d == 0.5)
-    check_grads(jax.jit(OURS["renorm"]), (x, scale, bias), 2, ["rev"], eps=1e-6)
+    check_grads(jax.jit(OURS["renorm"]), (x, scale, bias), 2, ["fwd", "rev"], eps=1e-6)
 
 
 @pytest.mark.parametrize("name", ["batch", "rms", "group"])
 def test_masked_against_finite_differences(name, x64):
     layer = partial(OURS[name], mask=draw(9, (8, 3, 1)) > -0.5)
-    check_grads(jax.jit(layer), inputs(dtype="float64"), 2, ["rev"], eps=1e-6)
-
-
-@every_layer
-def test_forward_mode_needs_the_autodiff_backend(name):
-    jacobian = jax.jit(jax.jacfwd(loss(OURS[name]), (0, 1, 2)))
-    with jaxnorm.use_backend("autodiff"):
-        assert_close(jacobian(*inputs()), expected(first_order, name)[1])
-    with pytest.raises(
-        TypeError, match=r"can't apply forward-mode autodiff \(jvp\) to a custom_vjp"
-    ):
-        jacobian(*inputs())
+    check_grads(jax.jit(layer), inputs(dtype="float64"), 2, ["fwd", "rev"], eps=1e-6)
 
 
 @every_layer

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cases
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -97,7 +98,8 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     flax: Layer
     ours: Layer
-    inputs: int = 1  # arrays of the given shape, in and out alike
+    inputs: int = 1  # arrays of the given shape
+    second_dtype: str | None = None  # if the second has one of its own
 
 
 def from_flax(name: str, activation: Layer = lambda y: y) -> Layer:
@@ -127,13 +129,105 @@ def row_cases(width: int) -> list[Case]:
     ]
 
 
-IMAGE_CASES = [
-    Case("batch norm, ReLU", (256, 56, 56, 64), from_flax("batch", jax.nn.relu), batch_norm_relu),
+def flax_skip(name: str, activation: Layer) -> Layer:
+    return lambda x, skip, *parameters: activation(from_flax(name)(x, *parameters) + skip)
+
+
+def batch_norm_skip(x: Array, skip: Array, scale: Array, bias: Array) -> Array:
+    stats = jaxnorm.init_stats(scale.shape)
+    return jaxnorm.batch_norm(x, scale, bias, stats, training=True, skip=skip, activation="relu")[0]
+
+
+def with_skip(layer: Layer, **options: Any) -> Layer:
+    return lambda x, skip, *parameters: layer(x, *parameters, skip=skip, **options)
+
+
+def mixed(add_norm: Layer) -> Layer:
+    """A float32 stream, and the layer's own dtype for the update and the result."""
+
+    def layer(x: Array, residual: Array, scale: Array, bias: Array) -> Any:
+        y, total = add_norm(x, residual, scale, bias)
+        return y.astype(x.dtype), total
+
+    return layer
+
+
+def padded(layer: Callable[..., Array]) -> Layer:
+    return lambda x, *parameters: layer(x, *parameters, mask=jnp.arange(len(x))[:, None] % 5 > 0)
+
+
+def flax_masked(x: Array, scale: Array, bias: Array, mask: Array) -> Array:
+    variables = {"params": {"scale": scale, "bias": bias}}
+    return nn.LayerNorm(dtype=x.dtype).apply(variables, x, mask=mask)
+
+
+ROWS, IMAGES, MAPS = (16384, 1024), (256, 56, 56, 64), (32, 64, 64, 320)
+GROUP_NORM = partial(jaxnorm.group_norm, num_groups=cases.GROUPS)
+OTHER_CASES = [
+    Case(
+        "layer norm, SiLU",
+        ROWS,
+        from_flax("layer", jax.nn.silu),
+        partial(jaxnorm.layer_norm, activation="silu"),
+    ),
+    Case(
+        "layer norm, ReLU",
+        ROWS,
+        from_flax("layer", jax.nn.relu),
+        partial(jaxnorm.layer_norm, activation="relu"),
+    ),
+    Case(
+        "RMS norm, SiLU",
+        ROWS,
+        from_flax("rms", jax.nn.silu),
+        lambda x, w, _: jaxnorm.rms_norm(x, w, activation="silu"),
+    ),
+    Case(
+        "layer norm, skip", ROWS, flax_skip("layer", lambda y: y), with_skip(jaxnorm.layer_norm), 2
+    ),
+    Case(
+        "layer norm, skip, ReLU",
+        ROWS,
+        flax_skip("layer", jax.nn.relu),
+        with_skip(jaxnorm.layer_norm, activation="relu"),
+        2,
+    ),
+    Case(
+        "layer norm, skip, SiLU",
+        ROWS,
+        flax_skip("layer", jax.nn.silu),
+        with_skip(jaxnorm.layer_norm, activation="silu"),
+        2,
+    ),
+    Case("layer norm, padding mask", ROWS, padded(flax_masked), padded(jaxnorm.layer_norm)),
+    Case(
+        "float32 residual, layer norm",
+        ROWS,
+        mixed(flax_add_layer_norm),
+        jaxnorm.add_layer_norm,
+        2,
+        "float32",
+    ),
+    Case("batch norm, ReLU", IMAGES, from_flax("batch", jax.nn.relu), batch_norm_relu),
+    Case("batch norm, skip, ReLU", IMAGES, flax_skip("batch", jax.nn.relu), batch_norm_skip, 2),
     Case(
         "group norm, SiLU",
-        (32, 64, 64, 320),
+        MAPS,
         from_flax("group", jax.nn.silu),
-        partial(jaxnorm.group_norm, num_groups=cases.GROUPS, activation="silu"),
+        partial(GROUP_NORM, activation="silu"),
+    ),
+    Case(
+        "group norm, skip, SiLU",
+        MAPS,
+        flax_skip("group", jax.nn.silu),
+        with_skip(GROUP_NORM, activation="silu"),
+        2,
+    ),
+    Case(
+        "instance norm, ReLU",
+        MAPS,
+        from_flax("instance", jax.nn.relu),
+        partial(jaxnorm.instance_norm, activation="relu"),
     ),
     Case("LRN", (512, 27, 27, 96), from_flax("lrn"), lambda x, *_: jaxnorm.local_response_norm(x)),
 ]
@@ -145,12 +239,16 @@ def count_passes(case: Case, layer: Layer, dtype: str, card: jax.Device) -> floa
         # The rest of a network lies between the two directions, so they cannot share a launch.
         outputs, cotangents = lax.optimization_barrier((outputs, cotangents))
         # x and a residual have one gradient between them. Returning it twice would cost a copy.
-        return outputs, backward(cotangents)[case.inputs - 1 :]
+        is_shared = len(outputs) == 2 and case.second_dtype is None
+        return outputs, backward(cotangents)[is_shared:]
 
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(card))
-    arrays = [placed(case.shape, dtype)] * case.inputs
+    arrays = [
+        placed(case.shape, kind) for kind in (dtype, case.second_dtype or dtype)[: case.inputs]
+    ]
     parameters = [placed(case.shape[-1:], jnp.float32)] * 2
-    program = jax.jit(training_step).lower(arrays + parameters, arrays).compile()
+    outputs = len(jax.tree.leaves(jax.eval_shape(layer, *arrays, *parameters)))
+    program = jax.jit(training_step).lower(arrays + parameters, arrays[:outputs]).compile()
     return bytes_moved(program.as_text()) / (math.prod(case.shape) * jnp.dtype(dtype).itemsize)
 
 
@@ -180,6 +278,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", type=Path, help="an XLA GpuTargetConfigProto, as text")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--only", default="", metavar="REGEX", help="cases whose name matches")
     parser.add_argument("--widths", type=int, nargs="+", default=[4096], help="of the row layers")
     args = parser.parse_args()
     if not args.target.is_file():
@@ -192,10 +291,13 @@ def main() -> None:
     print(f"Passes, forward plus backward: {args.dtype}, {card.device_kind}, jax {jax.__version__}")
     print("\n| Layer | Shape | Flax | jaxnorm, XLA | jaxnorm, kernel | Registers | Bytes spilled |")
     print("|---" * 7 + "|")
-    for case in [case for width in args.widths for case in row_cases(width)] + IMAGE_CASES:
+    rows = [case for width in args.widths for case in row_cases(width)]
+    for case in rows + OTHER_CASES:
+        if not re.search(args.only, case.name):
+            continue
         with jaxnorm.use_backend("xla"):
             plain = [count_passes(case, f, args.dtype, card) for f in (case.flax, case.ours)]
-        kernel = [""] * 3 if case in IMAGE_CASES else kernel_columns(case, args.dtype, card)
+        kernel = kernel_columns(case, args.dtype, card) if case in rows else [""] * 3
         cells = [case.name, str(case.shape), *(f"{passes:.2f}" for passes in plain), *kernel]
         print("|", " | ".join(cells), "|", flush=True)
 

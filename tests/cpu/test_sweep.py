@@ -44,9 +44,10 @@ def arrays(seed, shape, axis, dtype, out):
     return x, draw(seed + 2, shape[axis], precise), draw(seed + 3, shape[axis], precise), dy
 
 
-def check(actual, expected):
+def check(actual, expected, *like):
+    """The results have the dtypes of the arrays `like`."""
     # The floor is for gradients that cancel to nothing, as they do over one or two values.
-    assert_close(actual, expected, floor=1.0)
+    assert_close(actual, expected, floor=1.0, dtype=[array.dtype for array in like])
 
 
 @cases(2, (1100, 257), (5, 70_001), (60_000, 5), (4099, 64))
@@ -56,7 +57,7 @@ def test_rows(seed, shape, dtype, out, center):
     params = (scale, bias) if center else (scale,)
     layer = partial(jaxnorm.layer_norm if center else jaxnorm.rms_norm, epsilon=EPSILON, dtype=out)
     expected = reference.normalize(x, scale, bias * center, dy, [1], [1], EPSILON, center)
-    check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)])
+    check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)], dy, x, *params)
 
 
 @cases(2, (1100, 257), count=14)
@@ -72,7 +73,7 @@ def test_residual(seed, shape, dtype, out):
         total, scale, np.zeros(scale.shape), dy, [axis], [axis], EPSILON, center
     )
     dx += reference.wide(dtotal)
-    check([y, *grads], [expected_y, dx, dx, dscale])
+    check([y, *grads], [expected_y, dx, dx, dscale], dy, x, x, scale)
 
 
 @cases(3, (2, 67, 2500), (3, 700, 70), (300, 40, 13))
@@ -83,7 +84,7 @@ def test_columns(seed, shape, dtype, out):
     layer = jaxnorm.layer_norm if center else jaxnorm.rms_norm
     layer = partial(layer, axis=1, epsilon=EPSILON, dtype=out)
     expected = reference.normalize(x, scale, bias * center, dy, [1], [1], EPSILON, center)
-    check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)])
+    check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)], dy, x, *params)
 
 
 @cases(3, (70, 3, 1301), (2, 2, 150_001), (600, 70, 9), (37, 1100, 7), (9, 70, 610))
@@ -106,7 +107,7 @@ def test_batch(seed, shape, dtype, out, axis):
     expected = reference.normalize(
         x, scale, bias, dy, [0, 3 - axis], [axis], EPSILON, True, activation
     )
-    check(with_grads(layer, dy, x, scale, bias), expected)
+    check(with_grads(layer, dy, x, scale, bias), expected, dy, x, scale, bias)
 
 
 @cases(3, (1, 3100, 96), (3, 66, 2100), (5, 1280, 49), (2, 6, 20_000))
@@ -118,7 +119,7 @@ def test_groups(seed, shape, dtype, out, axis):
     options = dict(axis=axis, epsilon=EPSILON, activation=activation)
     layer = partial(jaxnorm.group_norm, num_groups=groups, dtype=out, **options)
     expected = reference.group_norm(x, scale, bias, dy, groups, **options)
-    check(with_grads(layer, dy, x, scale, bias), expected)
+    check(with_grads(layer, dy, x, scale, bias), expected, dy, x, scale, bias)
 
 
 @cases(3, (4, 40, 2100), (1000, 3, 96))
@@ -128,7 +129,7 @@ def test_local_response(seed, shape, dtype, out, axis):
     size = [(2, 2), (0, 0), (1, 3), (2, 1), (20, 9)][seed % 5]
     options = dict(size=size, k=1.5, alpha=0.3, beta=[0.75, 0.6, 1.0][seed % 3], axis=axis)
     actual = with_grads(partial(jaxnorm.local_response_norm, **options), dy, x)
-    check(actual, reference.local_response_norm(x, dy, **options))
+    check(actual, reference.local_response_norm(x, dy, **options), x, x)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
@@ -143,7 +144,7 @@ def test_empty_inputs(shape):
         lambda x, scale: jaxnorm.batch_norm(x, scale, None, stats, training=True)[0],
         lambda x, scale: jaxnorm.local_response_norm(x),
     ]:
-        check(with_grads(layer, x, x, ones), [x, x, np.zeros(shape[-1])])
+        check(with_grads(layer, x, x, ones), [x, x, np.zeros(shape[-1])], x, x, ones)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

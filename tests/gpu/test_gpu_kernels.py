@@ -20,7 +20,9 @@ def gpu_kernels(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu
 
     # With few blocks, a small input already makes each one walk over several tiles.
-    monkeypatch.setattr("jaxnorm._backends.gpu.kernels._BACKWARD_BLOCKS", 2)
+    monkeypatch.setattr(
+        "jaxnorm._backends.gpu.kernels._backward_blocks", lambda tiles: min(tiles.count, 2)
+    )
     on_card = jax.default_backend() == "gpu"
     mode = contextlib.nullcontext() if on_card else mosaic_gpu.force_gpu_interpret_mode()
     with mode, jaxnorm.use_backend("gpu"):
@@ -49,8 +51,7 @@ def arrays(shape, dtype="float32", axes=1):
 def test_layer_norm(shape, dtype):
     x, scale, bias, dy = arrays(shape, dtype)
     results = with_grads(jaxnorm.layer_norm, dy, x, scale, bias)
-    assert [r.dtype.name for r in results] == [dtype, dtype, "float32", "float32"]
-    assert_close(results, expected(x, scale, bias, dy))
+    assert_close(results, expected(x, scale, bias, dy), dtype=[dtype, dtype, "float32", "float32"])
 
 
 def test_rms_norm_over_two_axes_into_another_dtype():
@@ -59,7 +60,8 @@ def test_rms_norm_over_two_axes_into_another_dtype():
     results = with_grads(
         lambda x, scale: jaxnorm.rms_norm(x, scale, axis=(2, 3), dtype="float32"), dy, x, scale
     )
-    assert_close(results, expected(x, scale, 0 * bias, dy, center=False, axes=2)[:3])
+    want = expected(x, scale, 0 * bias, dy, center=False, axes=2)[:3]
+    assert_close(results, want, dtype=["float32", "float16", "float32"])
 
 
 @pytest.mark.parametrize("center", [True, False])

@@ -80,9 +80,11 @@ def test_shard_map_keeps_the_kernels():
 
 
 @with_kernels
-def test_vmap_over_single_rows_falls_back():
+def test_vmap_over_single_rows_needs_a_shared_scale():
     with jaxnorm.use_backend("gpu"):
-        assert count_kernels(lower(jax.vmap(jaxnorm.rms_norm, (0, None)), "cuda", (4, 64))) == 0
+        assert count_kernels(lower(jax.vmap(jaxnorm.rms_norm, (0, None)), "cuda", (4, 64))) == 2
+        apart = jax.vmap(lambda x, p: jaxnorm.rms_norm(x, p * x), (0, None))
+        assert count_kernels(lower(apart, "cuda", (4, 64))) == 0
 
 
 def test_tiles_cover_every_width_with_aligned_loads():
@@ -103,7 +105,13 @@ def test_tiles_cover_every_width_with_aligned_loads():
         (LAYERS["layer"], (2**31, 2), "32 bits"),
         (partial(jaxnorm.rms_norm, dtype="float8_e5m2"), (4, 64), "not float8_e5m2"),
         (partial(jaxnorm.layer_norm, reduction_axes=0), (4, 64), "over the last axes"),
-        (jax.vmap(partial(jaxnorm.rms_norm, axis_name="i"), (0, None), 0, "i"), (4, 64), "shards"),
+        (
+            lambda x, p: jax.pmap(partial(jaxnorm.rms_norm, axis_name="i"), "i")(x),
+            (1, 4, 64),
+            "moments",
+        ),
+        (lambda x, p: jaxnorm.rms_norm(x, skip=x), (4, 64), "no skip"),
+        (partial(jaxnorm.rms_norm, activation="relu"), (4, 64), "lack the activation 'relu'"),
         *((LAYERS[n], (4, 5, 64), "only layer") for n in ("batch", "group", "instance", "lrn")),
     ],
 )

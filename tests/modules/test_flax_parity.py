@@ -127,7 +127,7 @@ def test_output_and_variable_dtypes(api, name):
 
 @both_apis
 @drop_ins
-def test_integer_complex_and_narrowed_input(api, name):
+def test_integer_and_complex_input(api, name):
     real = draw(0, (3, 5, 4), spread=3.0)
     options = {"num_groups": 2} if name == "GroupNorm" else {}
 
@@ -139,7 +139,7 @@ def test_integer_complex_and_narrowed_input(api, name):
             y, variables = run(x)
             return jnp.sum(y.real * real + y.imag * real**2), (y, variables)
 
-        seen = [run(real.astype("int32")), run(real + 50, dtype=jnp.bfloat16, epsilon=1.0)[0]]
+        seen = [run(real.astype("int32"))]
         if (api, name) != ("nnx", "BatchNorm"):  # Flax's drops the mean's imaginary part
             seen += [jax.grad(complex_loss, has_aux=True)(real + 1j * draw(1, real.shape))]
             seen += [run(real, param_dtype=jnp.complex64)[0]]
@@ -151,6 +151,47 @@ def test_integer_complex_and_narrowed_input(api, name):
         lambda a: a.view("float32") if a.dtype == "complex64" else a, (ours, theirs)
     )
     assert_close(ours, theirs)
+
+
+@both_apis
+@drop_ins
+def test_a_narrow_dtype_rounds_only_the_output(api, name):
+    """As in Flax's linen layers. Its NNX layers round the input first."""
+    options = {"dtype": jnp.float16} | ({"num_groups": 2} if name == "GroupNorm" else {})
+    x = draw(0, (3, 5, 4), spread=1e5)
+    expected = Layer("linen", name, library=FLAX, **options).run(x)
+    assert_close(Layer(api, name, 4, **options).run(x), expected)
+
+
+@both_apis
+@drop_ins
+def test_a_traced_epsilon(api, name):
+    options, x = {"num_groups": 2} if name == "GroupNorm" else {}, draw(0, (3, 5, 4))
+
+    def with_gradient(library):
+        def loss(epsilon):
+            y, _ = Layer(api, name, 4, library=library, epsilon=epsilon, **options).run(x)
+            return jnp.sum(y * x)
+
+        return jax.jit(jax.vmap(jax.value_and_grad(loss)))(jnp.array([0.1, 2.0]))
+
+    assert_close(with_gradient(OURS), with_gradient(FLAX))
+
+
+@both_apis
+def test_a_momentum_for_each_feature(api):
+    x, momentum = draw(0, (6, 3), mean=2.0), jnp.array([0.0, 0.5, 0.9])
+    ours, theirs = (Layer(api, "BatchNorm", 3, library=c, momentum=momentum) for c in (OURS, FLAX))
+    assert_close(ours.run(x), theirs.run(x))
+
+
+@both_apis
+def test_instance_norm_with_nothing_to_reduce(api):
+    x, options = draw(0, (2, 4)), {"bias_init": fixed_draw(1)}
+    with pytest.warns(UserWarning, match="nothing to reduce"):
+        ours = observe(Layer(api, "InstanceNorm", 4, **options), x, x, None, False)
+    flax = Layer(api, "InstanceNorm", 4, library=FLAX, use_fast_variance=False, **options)
+    assert_close(ours, observe(flax, x, x, None, False))
 
 
 def test_nnx_keeps_a_complex_running_mean():

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from module_support import FLAX, Layer, both_apis, column
@@ -30,7 +31,7 @@ def test_statistics_that_overflow_half_precision(api):
 def test_statistics_are_not_rounded_to_the_dtype(api):
     layer = Layer(api, "BatchNorm", 1, dtype=jnp.bfloat16, mean_init=100.25, var_init=0.0625)
     y, _ = layer.run(column(100, 100.5, dtype="bfloat16"), use_running_average=True)
-    assert_close(y, column(-1, 1))
+    assert_close(y, column(-1, 1, dtype="bfloat16"))
 
 
 @both_apis
@@ -95,9 +96,27 @@ def test_nnx_group_norm_on_other_axes():
 
 
 @both_apis
-def test_instance_norm_with_nothing_to_reduce(api):
-    with pytest.raises(ValueError, match="nothing to reduce"):
-        Layer(api, "InstanceNorm", 4).run(jnp.ones((2, 4)))
+def test_input_that_the_dtype_cannot_hold(api):
+    y, _ = Layer(api, "RMSNorm", 4, dtype=jnp.float16).run(np.array([2e5, 30, -70, 10], "float32"))
+    assert_close(y, np.array([2, 3e-4, -7e-4, 1e-4]), dtype="float16")
+
+
+@both_apis
+def test_averaged_state_trains_and_keeps_its_dtype(api):
+    layer, x = Layer(api, "BatchRenorm", 1), column(1, 3)
+    first = layer.init(x)
+    averaged = optax.incremental_update(layer.run(x)[1], first, 0.5)
+    _, after = jax.jit(layer.apply)(averaged, x)
+    assert_close(after["batch_stats"]["count"], np.float32(1.5))
+
+
+@both_apis
+def test_a_full_counter_keeps_renorms_limits_open(api):
+    layer, x = Layer(api, "BatchRenorm", 1), column(90, 110)
+    variables = layer.init(x)
+    variables["batch_stats"]["count"] = jnp.int32(2**31 - 1)
+    y, after = jax.jit(layer.apply)(variables, x)
+    assert_close((y, after["batch_stats"]["count"]), (column(2, 8), np.int32(2**31 - 1)))
 
 
 @both_apis

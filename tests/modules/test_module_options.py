@@ -1,5 +1,7 @@
 """What the modules offer beyond Flax's, and how they refuse bad input."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +54,10 @@ def test_options_mean_what_they_do_in_the_functions(api, name, features, options
 def test_axis_survives_cloning_and_tells_modules_apart():
     layer = linen.LayerNorm(axis=(1, 2))
     assert layer.clone(epsilon=0.1).reduction_axes == (1, 2)
+    for axis in (2, (0, 1), None):
+        assert layer.clone(axis=3).clone(axis=axis) == linen.LayerNorm(axis=axis)
+    assert linen.RMSNorm(axis=1, reduction_axes=0).clone(axis=2).reduction_axes == 0
+    assert linen.InstanceNorm(axis=1).clone(axis=2).feature_axes == 2
     assert layer != linen.LayerNorm(axis=(1, 2), reduction_axes=-1)
 
 
@@ -69,11 +75,10 @@ def test_residual(api, name, dtypes):
 
 
 @both_apis
-def test_half_precision_input_reaches_the_function_unconverted(api, monkeypatch):
-    seen = []
-    monkeypatch.setattr(jaxnorm, "layer_norm", lambda x, dtype, **_: seen.append((x.dtype, dtype)))
-    jax.eval_shape(Layer(api, "LayerNorm", 2).run, X.astype("bfloat16"))
-    assert set(seen) == {(jnp.dtype("bfloat16"), jnp.dtype("float32"))}
+def test_half_precision_input_reaches_the_kernel_unconverted(api, kernels):
+    text = jax.jit(Layer(api, "LayerNorm", 2).run).lower(X.astype("bfloat16")).as_text()
+    (call,) = (line for line in text.splitlines() if "@jaxnorm(" in line)
+    assert re.search(r"\(.*tensor<4x6x3x2xbf16>.*\) -> \(tensor<4x6x3x2xf32>", call)
 
 
 @both_apis
@@ -248,6 +253,17 @@ def test_input_that_is_no_array(api):
 def test_nnx_input_in_another_layout():
     with pytest.raises(ValueError, match="For channels-first input, pass axis=1"):
         BatchNorm(6, rngs=nnx.Rngs(0))(X)
+
+
+@both_apis
+@pytest.mark.parametrize("flag", ["use_running_average", "update_stats", "finetune"])
+def test_flags_are_static_bools(api, flag):
+    layer = Layer(api, "BatchNorm", 2)
+    with pytest.raises(TypeError, match=f"{flag} is 'False', but must be True or False"):
+        jax.eval_shape(lambda: layer.run(X, **{flag: "False"}))
+    if flag != "finetune":
+        with pytest.raises(TypeError, match=f"{flag} is traced.*static_argnames"):
+            jax.eval_shape(lambda value: layer.run(X, **{flag: value}), True)
 
 
 def test_the_mode_is_given_exactly_once():

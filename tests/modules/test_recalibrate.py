@@ -28,8 +28,13 @@ def recalibrate_layer(api, name, batches, options=(), **keywords):
     return as_variables(module)["batch_stats"]
 
 
-def assert_moments(stats, mean, var):
-    assert_close([stats["mean"][...], stats["var"][...]], [np.array(mean), np.array(var)], floor=1)
+def assert_moments(stats, mean, var, dtype="float32"):
+    assert_close(
+        [stats["mean"][...], stats["var"][...]],
+        [np.array(mean), np.array(var)],
+        floor=1,
+        dtype=dtype,
+    )
 
 
 @both_apis
@@ -45,6 +50,36 @@ def test_unequal_batches(api, name, options, pooled, mean, var):
     stats = recalibrate_layer(api, name, iter(UNEQUAL), options, pooled=pooled)
     assert_moments(stats, [mean], [var])
     assert stats.get("count", 0) == 0
+
+
+@both_apis
+def test_a_feature_that_sits_out_a_batch(api):
+    x, masks = np.array([[9, 9], [11, 11]], "float32"), np.array([[True, False], [True, True]])
+    layer = Layer(api, "BatchNorm", 2, use_running_average=True).build()
+    batches = [(x, mask) for mask in masks]
+    if api == "linen":
+
+        class Model(nn.Module):
+            norm: nn.Module
+
+            def __call__(self, x, mask):
+                return self.norm(x, mask=mask)
+
+        variables = Model(layer).init(KEY, *batches[0])
+        after = linen.recalibrate(Model(layer), variables, batches, pooled=False)
+        stats = after["batch_stats"]["norm"]
+    else:
+
+        class Model(nnx.Module):
+            def __init__(self):
+                self.norm = layer
+
+            def __call__(self, x, mask):
+                return self.norm(x, mask=mask)
+
+        OURS[api].recalibrate(Model(), batches, pooled=False)
+        stats = vars(layer)
+    assert_moments(stats, [10, 10], [1, 1])
 
 
 def test_a_large_mean_and_a_bad_batch():
@@ -161,7 +196,7 @@ def test_linen_keeps_metadata_and_dtypes():
     variables = model.init(KEY, UNEQUAL[0])
     after = linen.recalibrate(model, variables, [UNEQUAL[1]] * 300 + [UNEQUAL[1] * 0] * 300)
     assert_same_types(after, variables)
-    assert_moments(nn.unbox(after["batch_stats"]), [3], [9])
+    assert_moments(nn.unbox(after["batch_stats"]), [3], [9], "bfloat16")
 
 
 def test_linen_varies_the_keys():

@@ -123,8 +123,7 @@ def test_a_bfloat16_layer_returns_bfloat16(layer, source, args, layout):
     nnx.update(norm, *variables.values())
     norm.eval()
     for y in (run_linen(layer, options, variables, x)[0], norm(x)):
-        assert y.dtype.name == "bfloat16"
-        assert_close(y, expected)
+        assert_close(y, expected, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx", "function"])

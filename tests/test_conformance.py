@@ -1,0 +1,182 @@
+"""Drawn calls of every operation, on every backend, against float64 NumPy.
+
+CI repeats this file for each instruction set, and under the sanitizers.
+"""
+
+import contextlib
+import dataclasses
+import math
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from support import TOLERANCE, assert_close, quick_jit
+
+from jaxnorm._backends import cpu, gpu
+from jaxnorm._backends import operations as ops
+from jaxnorm._backends.contract import Refusal
+from jaxnorm._backends.spec import ACTIVATIONS, Spec, WindowSpec, working_dtype
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+# Each letter is an axis: the parameters span it (f), it is reduced (r), both (w) or neither (o).
+# Beside each layout that a backend lists are the letters that a mask may vary along.
+WHOLE_PASS = {"ow": "o", "fow": "fo", "owo": "o", "fowo": "fo"}
+CHANNELS = {"ofw": "o", "rf": "r", "rfr": "r", "orfw": "or", "ofwr": "or", "forf": "or", "ow": "o"}
+UNLISTED = ["ro", "rfrf", "wow"]
+DTYPES = [(name, name) for name in ("float32", "float32", "bfloat16", "float16", "float64")]
+DTYPES += [("bfloat16", "float32"), ("float32", "bfloat16"), ("float16", "float32")]
+SIZES = [2, 3, 5, 8, 13, 16, 32, 33, 48, 67, 130, 300]
+LRN = (ops.LRN_FORWARD, ops.LRN_BACKWARD)
+
+
+def draw_shape(rng, rank, most):
+    while math.prod(shape := tuple(rng.choices(SIZES, k=rank))) > most:
+        pass
+    return shape
+
+
+def draw_call(op, rng, layouts, support=None, most=200_000):
+    """A call and its operands. With `support`, they are among what it lists."""
+    dtypes = [pair for pair in DTYPES if not support or set(pair) <= set(support.dtypes)]
+    dtype, out = map(jnp.dtype, rng.choice(dtypes))
+    values, layout = np.random.default_rng(rng.getrandbits(32)), rng.choice(list(layouts))
+    shape = draw_shape(rng, len(layout), most)
+    if op in LRN:
+        axis = rng.randrange(len(shape))
+        reach = (min(rng.choice([0, 1, 2, 2, 20]), shape[axis] - 1) for _ in range(2))
+        spec = WindowSpec(axis, *reach, 1.5, 0.3, rng.choice([0.75, 0.6]))
+        operands = {name: values.normal(size=shape).astype(dtype) for name in op.required}
+        return ops.Call(op, spec, operands, tuple(op.results)), operands
+
+    features, reduced = (tuple(i for i, c in enumerate(layout) if c in k) for k in ("fw", "rw"))
+    activation = rng.choice([None, *(support.activations if support else ACTIVATIONS)])
+    spec = Spec(reduced, features, 0.01, out, rng.random() < 0.7, activation)
+    offered = [name for name in op.optional if not support or name in support.optional_operands]
+    names = [*op.required, *(name for name in offered if rng.random() < 0.5)]
+    working = working_dtype(dtype, out)
+
+    def operand(name):
+        role = op.operands[name]
+        if role is ops.MASK:
+            sizes = [n if c in layouts[layout] else 1 for c, n in zip(layout, shape, strict=True)]
+            return values.random([rng.choice([1, n, n, n]) for n in sizes]) < 0.7
+        if role is ops.PARAMETER:
+            sizes = spec.params_shape(shape)
+            return values.normal(size=(rng.choice([1, sizes[0]]), *sizes[1:])).astype(working)
+        if role is ops.STATISTIC:
+            unused = not spec.center and name == "mean"
+            return values.uniform(1, 3, spec.stats_shape(shape)).astype(working) * (not unused)
+        narrow = ["bfloat16", "float16"] if dtype == "float32" else []
+        kind = {ops.INPUT: dtype, ops.OUTPUT: out, ops.ADDEND: rng.choice([dtype, *narrow])}[role]
+        return values.normal(2 * (name == "x"), size=shape).astype(jnp.dtype(kind))
+
+    operands = {name: operand(name) for name in names}
+    if "mask" in operands:
+        spoiled = ~operands["mask"] & (values.random(shape) < 0.1)
+        operands["x"][spoiled] = rng.choice([np.nan, np.inf])
+    needs = {"total": "residual", "dskip": "skip"}
+    possible = [name for name in op.results if needs.get(name, "x") in operands]
+    results = [name for name in possible if rng.random() < 0.8] or possible
+    return ops.Call(op, spec, operands, tuple(results)), operands
+
+
+def expected(call, operands):
+    if call.op not in LRN:
+        return reference.operation(call.spec, **operands)
+    spec, x = call.spec, operands["x"]
+    window = ((spec.before, spec.after), spec.k, spec.alpha, spec.beta, spec.axis)
+    y, dx = reference.local_response_norm(x, operands.get("dy", x), *window)
+    return {"y": y, "dx": dx}
+
+
+def check(call, operands, run):
+    actual, want = quick_jit(run)(operands), expected(call, operands)
+    assert sorted(actual) == sorted(call.results), call
+    for name, array in actual.items():
+        # A sum's error grows with its terms' size, even where they cancel.
+        floor = max(1, math.sqrt(call.x.size / array.size))
+        padded = np.isnan(want[name])  # the total keeps padding as it is
+        array, exact = (np.where(padded, np.zeros((), a.dtype), a) for a in (array, want[name]))
+        dtype = call.result_type(name).dtype
+        tolerance = TOLERANCE[dtype.name]
+        assert_close({name: array}, {name: exact}, tolerance, floor, dtype)
+
+
+def layouts_of(op):
+    return CHANNELS | WHOLE_PASS if op in (ops.FORWARD, ops.BACKWARD) else CHANNELS
+
+
+def cases(operations, count):
+    """The whole passes have the most paths."""
+    weights = {op: 4 if op in (ops.FORWARD, ops.BACKWARD) else 1 for op in operations}
+    rows = [(op, seed) for op in operations for seed in range(count * weights[op])]
+    return pytest.mark.parametrize(("op", "seed"), rows, ids=str)
+
+
+@cases(ops.OPERATIONS, 3)
+def test_xla_serves_everything(op, seed):
+    layouts = dict.fromkeys([*layouts_of(op), *UNLISTED], "frwo")
+    call, operands = draw_call(op, random.Random(f"xla {op} {seed}"), layouts, most=5000)
+    check(call, operands, call.reference)
+
+
+@pytest.mark.usefixtures("kernels")
+@cases(cpu.SUPPORT.operations, 14)
+def test_the_cpu_kernels_serve_what_they_list(op, seed):
+    call, operands = draw_call(op, random.Random(f"cpu {op} {seed}"), layouts_of(op), cpu.SUPPORT)
+    kernel = cpu.select(call)
+    assert not isinstance(kernel, Refusal), kernel
+    check(call, operands, kernel.run)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+@cases(gpu.SUPPORT.operations, 1)
+def test_the_gpu_kernels_serve_what_they_list(op, seed):
+    from jax.experimental.pallas import mosaic_gpu
+
+    rng = random.Random(f"gpu {op} {seed}")
+    call, operands = draw_call(op, rng, {"ow": ""}, gpu.SUPPORT, most=600)
+    on_card = jax.default_backend() == "gpu"
+    mode = contextlib.nullcontext() if on_card else mosaic_gpu.force_gpu_interpret_mode()
+    with jax.enable_x64(False), mode:
+        kernel = gpu.select(call)
+        assert not isinstance(kernel, Refusal), kernel
+        check(call, operands, kernel.run)
+
+
+@pytest.mark.parametrize("backend", [cpu, gpu], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("op", ops.OPERATIONS, ids=str)
+def test_backends_refuse_what_they_do_not_list(backend, op):
+    support, rng = backend.SUPPORT, random.Random(str(op))
+    for _ in range(40):
+        layouts = dict.fromkeys([*layouts_of(op), *UNLISTED], "frwo")
+        call, operands = draw_call(op, rng, layouts, most=500)
+        is_listed = (
+            op in support.operations
+            and operands.keys() <= {*op.required, *support.optional_operands}
+            and getattr(call.spec, "activation", None) in support.activations
+            and call.x.dtype.name in support.dtypes
+        )
+        assert is_listed or isinstance(backend.select(call), Refusal)
+        if op not in LRN:
+            unknown = dataclasses.replace(call.spec, activation="gelu")
+            assert isinstance(backend.select(dataclasses.replace(call, spec=unknown)), Refusal)
+        later = dataclasses.replace(op, optional={**op.optional, "gate": ops.INPUT})
+        gated = ops.Call(later, call.spec, operands | {"gate": call.x}, call.results)
+        assert (
+            "gate" in dataclasses.replace(support, operations=[later]).refusal(gated).reason
+            or not is_listed
+        )
+
+
+def test_the_reference_refuses_what_it_does_not_know():
+    x = jnp.ones((2, 3))
+    spec = Spec((1,), (1,), 0.1, x.dtype, activation="gelu")
+    with pytest.raises(KeyError, match="gelu"):
+        ops.FORWARD.reference(spec, x=x)
+    with pytest.raises(TypeError, match="but was given"):
+        ops.Call(ops.MOMENTS, spec, {"x": x, "scale": x}, ("mean",))

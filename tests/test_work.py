@@ -1,0 +1,69 @@
+"""What a program asks of the kernels: no more calls, results or memory than it needs."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from plain import OURS, inputs, loss
+
+import jaxnorm
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def buffers(function, *args):
+    """The names of each kernel call's operands and results, in the optimized program."""
+    text = jax.jit(function).lower(*args).compile().as_text()
+    return [set(names.split()) for names in re.findall(r'buffers = "(.*?)"', text)]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_first_gradient_runs_on_the_kernels(name):
+    remat = jax.checkpoint(jax.vmap(OURS[name], (0, None, None)))
+    for layer, shape in [(OURS[name], (8, 3, 8)), (remat, (2, 8, 3, 8))]:
+        assert "dx" in buffers(jax.grad(loss(layer)), *inputs(shape=shape))[-1]
+
+
+def test_a_shared_scale_keeps_one_gradient_under_vmap():
+    x, scale = jax.ShapeDtypeStruct((4096, 768), "float32"), jnp.ones(768)
+
+    def temporary(layer):
+        def step(x, scale, dy):
+            y, pullback = jax.vjp(layer, x, scale, scale)
+            return y, pullback(dy)
+
+        return jax.jit(step).lower(x, scale, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary(jax.vmap(jaxnorm.layer_norm, (0, None, None))) < x.size / 10
+
+
+@pytest.mark.parametrize("name", ["batch", "renorm", "layer", "rms", "group", "instance"])
+def test_no_dx_for_an_input_that_is_data(name):
+    calls = buffers(jax.grad(loss(OURS[name]), 1), *inputs())
+    assert "dscale" in calls[-1] and not any("dx" in call for call in calls)
+
+
+def test_no_cotangent_of_zeros_is_read():
+    def gradient(kept):
+        return jax.grad(loss(lambda x: jaxnorm.add_layer_norm(x, x * x)[kept]))
+
+    x = inputs()[0]
+    assert "dtotal" not in buffers(gradient(0), x)[-1]
+    assert not any("dy" in call for call in buffers(gradient(1), x))
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_mixed_residual_is_added_in_the_kernel(dtypes):
+    x, residual = (inputs(dtype=dtype)[0] for dtype in dtypes)
+    text = jax.jit(jaxnorm.add_rms_norm).lower(x, residual).compile().as_text()
+    assert "residual" in text and not re.search(r"\[8,3,8\]\S* (add|convert|multiply)\(", text)
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_skip_is_saved_only_for_an_activation(activation):
+    x = inputs(shape=(8, 30, 8))[0]
+    layer = partial(jaxnorm.layer_norm, activation=activation)
+    saved = jax.eval_shape(lambda *a: jax.vjp(lambda x, s: layer(x, skip=s), *a)[1], x, x)
+    assert sum(leaf.size >= x.size for leaf in jax.tree.leaves(saved)) == (2 if activation else 1)
