@@ -1,59 +1,31 @@
-"""Whole models on jaxnorm's layers and on Flax's: training steps, memory and scaling."""
+"""Times a whole Adam step of small models: with Flax's norms, with jaxnorm's, and with none.
+
+"Import" changes only the import. "Fused" also passes the norms their activation, skip, residual and
+modulation. "Patched" is Flax's model after `patch`. Each is Flax's time over its own, and the share
+removed is (Flax - jaxnorm) / (Flax - none): how much of the norms' cost is gone.
+"""
 
 import argparse
+import math
+import os
+import re
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-import cases
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import networks
 import optax
 import timing
 from jax import Array
 
 import jaxnorm.linen
 
-LIBRARIES = {"jaxnorm": jaxnorm.linen, "Flax": nn}
-
-
-class Stack(nn.Module):
-    norms: ModuleType
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for _ in range(8):
-            x = nn.Dense(x.shape[-1])(self.norms.LayerNorm()(x))
-        return x
-
-
-class Transformer(nn.Module):
-    norms: ModuleType
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        width = x.shape[-1]
-        for _ in range(4):
-            x += nn.SelfAttention(num_heads=4)(self.norms.LayerNorm()(x))
-            x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(self.norms.LayerNorm()(x))))
-        return self.norms.LayerNorm()(x)
-
-
-class ResNet(nn.Module):
-    norms: ModuleType
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        def unit(x: Array, width: int, stride: int = 1) -> Array:
-            x = nn.Conv(width, (3, 3), stride, use_bias=False)(x)
-            return self.norms.BatchNorm(use_running_average=False)(x)
-
-        for width, stride in [(16, 1), (32, 2), (64, 2)]:
-            x = nn.relu(unit(x, width, stride))
-            x = nn.relu(x + unit(nn.relu(unit(x, width)), width))
-        return nn.Dense(10)(x.mean((1, 2)))
+Times = dict[str, float]
 
 
 def gradient(model: nn.Module, variables: Any, x: Array) -> Any:
@@ -64,28 +36,72 @@ def gradient(model: nn.Module, variables: Any, x: Array) -> Any:
     return jax.grad(loss, has_aux=True)(variables["params"])
 
 
-def training_step(model: nn.Module, x: Array) -> Callable[[], object]:
+def training_step(model: nn.Module, x: Array) -> tuple[Callable[[], object], float]:
+    """A call that runs one step, and the seconds that tracing and compiling it took."""
     optimizer, variables = optax.adam(1e-3), jax.jit(model.init)(jax.random.key(0), x)
-    moments = optimizer.init(variables["params"])
+    moments = jax.jit(optimizer.init)(variables["params"])
 
-    @jax.jit
     def step(variables: Any, moments: Any, x: Array) -> Any:
         grads, stats = gradient(model, variables, x)
         updates, moments = optimizer.update(grads, moments)
         return optax.apply_updates(variables["params"], updates), stats, moments
 
-    return lambda: jax.block_until_ready(step(variables, moments, x))
+    start = time.perf_counter()
+    compiled = jax.jit(step).lower(variables, moments, x).compile()
+    seconds = time.perf_counter() - start
+    return lambda: jax.block_until_ready(compiled(variables, moments, x)), seconds
 
 
-def compare_steps(rounds: int) -> None:
-    for model, shape in [(Transformer, (16, 64, 128)), (ResNet, (32, 32, 32, 3))]:
-        x = jax.random.normal(jax.random.key(0), shape)
-        steps = {name: training_step(model(norms), x) for name, norms in LIBRARIES.items()}
-        ours, flax = timing.race(steps, rounds).values()
-        print(
-            f"{model.__name__} step on {shape}: {ours * 1e3:.1f} ms, Flax {flax * 1e3:.1f} ms, "
-            f"{flax / ours:.2f} times as fast"
-        )
+def measure(name: str, args: argparse.Namespace) -> tuple[Times, Times]:
+    """Each contender's seconds for a step, and for compiling it."""
+    network, shape = networks.NETWORKS[name]
+    batch = 1 if network is networks.Recurrent else 0
+    shape = tuple(math.ceil(n * args.batch) if i == batch else n for i, n in enumerate(shape))
+    x = jax.random.normal(jax.random.key(0), shape)
+    models = {
+        "none": network(networks.NONE),
+        "Flax": network(networks.FLAX),
+        "import": network(networks.OURS),
+        "fused": network(networks.FUSED),
+        "patched": jaxnorm.linen.patch(network(networks.FLAX)),
+    }
+    steps, compiling = {}, {}
+    for contender, model in models.items():
+        steps[contender], compiling[contender] = training_step(model, x)
+    return timing.alternate(steps, args.seconds, args.rounds), compiling
+
+
+def print_row(label: str, ms: list[str], results: list[tuple[Times, Times]]) -> None:
+    def speed(name: str) -> str:
+        return f"{statistics.geometric_mean(t['Flax'] / t[name] for t, _ in results):.2f}"
+
+    def removed(name: str) -> str:
+        shares = ((t["Flax"] - t[name]) / (t["Flax"] - t["none"]) for t, _ in results)
+        return f"{statistics.mean(shares):.0%}"
+
+    compiling = statistics.geometric_mean(c["import"] / c["Flax"] for _, c in results)
+    cells = [*ms, speed("import"), removed("import"), speed("fused"), removed("fused")]
+    cells += [speed("patched"), f"{compiling:.2f}"]
+    print(f"| {label:<16} |", " | ".join(f"{cell:>6}" for cell in cells), "|", flush=True)
+
+
+def compare_steps(names: list[str], args: argparse.Namespace) -> None:
+    columns = ["Flax, ms", "No norms, ms", "Import", "Removed", "Fused", "Removed", "Patched"]
+    print("\n| Model |", " | ".join([*columns, "Compiling, over Flax's"]), "|")
+    print("|---|" + "--:|" * (len(columns) + 1))
+    results = []
+    for name in names:
+        results.append(measure(name, args))
+        print_row(name, [f"{results[-1][0][c] * 1e3:.2f}" for c in ("Flax", "none")], results[-1:])
+    print_row("Mean", ["", ""], results)
+
+
+class Stack(networks.Network):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for _ in range(8):
+            x = nn.Dense(x.shape[-1])(self.norm("LayerNorm", x))
+        return x
 
 
 def compare_memory() -> None:
@@ -96,43 +112,26 @@ def compare_memory() -> None:
         compiled = jax.jit(partial(gradient, model)).lower(variables, x).compile()
         return compiled.memory_analysis().temp_size_in_bytes / 1e6
 
-    ours, flax = (temporary(Stack(norms)) for norms in LIBRARIES.values())
+    ours, flax = temporary(Stack(networks.OURS)), temporary(Stack(networks.FLAX))
     print(
         f"Temporary memory of the gradient of 8 layer-norm and dense blocks on {x.shape}: "
         f"{ours:.0f} MB, Flax {flax:.0f} MB, ratio {ours / flax:.2f}"
     )
 
 
-def compare_sizes(rounds: int) -> None:
-    """Both sizes are beyond the caches, which would otherwise flatter the smaller."""
-    shapes = {"layer": (8192, 768), "batch": (32, 56, 56, 64), "lrn": (96, 27, 27, 96)}
-    for layer, (batch, *rest) in shapes.items():
-        calls, memory = {}, []
-        for factor in (1, 10):
-            case = cases.Case(layer, (batch * factor, *rest))
-            x, ones = jax.random.normal(jax.random.key(0), case.shape), jnp.ones(rest[-1])
-            args = (x + 1, x, ones, ones, jaxnorm.init_stats(rest[-1]))
-            compiled = jax.jit(cases.with_gradient(cases.ours(case))).lower(*args).compile()
-            calls[str(case)] = lambda f=compiled, args=args: jax.block_until_ready(f(*args))
-            analysis = compiled.memory_analysis()
-            memory.append(analysis.temp_size_in_bytes + analysis.output_size_in_bytes)
-        small, large = timing.race(calls, rounds).values()
-        print(
-            f"Ten times the input of {layer} {(batch, *rest)}: {large / small:.1f} times the time, "
-            f"{memory[1] / memory[0]:.1f} times the memory"
-        )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each contender gets")
+    parser.add_argument("--only", default="", metavar="REGEX", help="models whose name matches")
+    parser.add_argument("--seconds", type=float, default=8, help="of steps for each model")
+    parser.add_argument("--rounds", type=int, help="or this many steps for each contender")
+    parser.add_argument("--batch", type=float, default=1, help="multiplies each batch size")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    timing.restart_with_allocator_settings()
+    names = [name for name in networks.NETWORKS if re.search(args.only, name)]
+    if not names or min(args.seconds, args.batch) <= 0:
+        parser.error("nothing to measure: check --only, --seconds and --batch")
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
     compare_memory()
-    compare_steps(args.rounds)
-    compare_sizes(args.rounds)
+    compare_steps(names, args)
 
 
 if __name__ == "__main__":

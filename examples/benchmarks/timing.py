@@ -1,6 +1,8 @@
 """Times several contenders fairly in one process."""
 
+import itertools
 import os
+import random
 import statistics
 import sys
 import time
@@ -41,3 +43,22 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
             call()  # wakes its threads and takes the cache over
             turns[name].append(statistics.median(_seconds(call) for _ in range(repeats[name])))
     return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], seconds: float, rounds: int | None = None
+) -> dict[str, float]:
+    """Median seconds a call, with one call each in turn, for `seconds` or else for `rounds`.
+
+    The order is shuffled, since a call inherits the caches and the heap of the one before.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for call in contenders.values():
+        call()
+    order, end = random.Random(0), time.perf_counter() + seconds
+    for done in itertools.count(1):
+        for name in order.sample(list(contenders), len(contenders)):
+            times[name].append(_seconds(contenders[name]))
+        if done >= rounds if rounds else time.perf_counter() > end:
+            break
+    return {name: statistics.median(samples) for name, samples in times.items()}
