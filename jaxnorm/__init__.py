@@ -15,7 +15,7 @@ from jaxnorm._functional.local_response import local_response_norm
 from jaxnorm._functional.renorm import renorm_schedule
 from jaxnorm._functional.stats import RunningStats, init_stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendChoice",

@@ -1,15 +1,17 @@
+import os
+
 import jax
 import pytest
-from support import BACKENDS
+from support import BACKENDS, has_kernels
 
 import jaxnorm
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 
 
 def use_backend(name):
-    if name == "cpu" and jax.default_backend() != "cpu":
-        pytest.skip("the default device is not the CPU")
+    if name == "cpu" and not has_kernels():  # tests/cpu fails if they should be there
+        pytest.skip("there are no CPU kernels for the default device")
     return jaxnorm.use_backend(name)
 
 

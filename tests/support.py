@@ -4,11 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxnorm
+
 BACKENDS = ["cpu", "xla", "autodiff"]
 
 # The relative error allowed in a result.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
 TOLERANCE["complex64"] = TOLERANCE["float32"]
+
+
+def has_kernels():
+    return jax.default_backend() == "cpu" and jaxnorm.load_kernels()
 
 
 def draw(seed, shape, dtype="float32", mean=0.0, spread=1.0):

@@ -5,8 +5,12 @@ CI repeats this file for each instruction set, and under the sanitizers.
 
 import contextlib
 import dataclasses
+import io
 import math
+import os
 import random
+import shlex
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +98,11 @@ def expected(call, operands):
 
 
 def check(call, operands, run):
-    actual, want = quick_jit(run)(operands), expected(call, operands)
+    compare(call, operands, quick_jit(run)(operands))
+
+
+def compare(call, operands, actual):
+    want = expected(call, operands)
     assert sorted(actual) == sorted(call.results), call
     for name, array in actual.items():
         # A sum's error grows with its terms' size, even where they cancel.
@@ -180,3 +188,36 @@ def test_the_reference_refuses_what_it_does_not_know():
         ops.FORWARD.reference(spec, x=x)
     with pytest.raises(TypeError, match="but was given"):
         ops.Call(ops.MOMENTS, spec, {"x": x, "scale": x}, ("mean",))
+
+
+REPLAY = shlex.split(os.environ.get("JAXNORM_REPLAY", ""))
+
+
+def replay(call, kernel, sizes, operands, **options):
+    """Stands in for the call to XLA's FFI, and runs tests/cpu/replay.cc instead."""
+    types = {name: call.result_type(name) for name in call.results}
+    options["activation"] = ["none", "relu", "silu"].index(options.get("activation", "none"))
+    names = ["epsilon", "center", "activation", "before", "after", "k", "alpha", "beta"]
+    words = [kernel, ops.OPERATIONS.index(call.op), *(float(options.get(n, 0)) for n in names)]
+    words += [len(sizes), *sizes]
+    for name, like in (operands | types).items():
+        kind = ["float16", "bfloat16", "float32", "float64"].index(like.dtype.name)
+        words += [name, kind, like.size, int(name in types)]
+
+    given = b"".join(np.asarray(array).tobytes() for array in operands.values())
+    done = subprocess.run(
+        [*REPLAY, *map(str, words)], input=given, stdout=subprocess.PIPE, check=True
+    )
+    stream = io.BytesIO(done.stdout)
+    return {
+        name: np.frombuffer(stream.read(t.size * t.dtype.itemsize), t.dtype).reshape(t.shape)
+        for name, t in types.items()
+    }
+
+
+@pytest.mark.skipif(not REPLAY, reason="needs JAXNORM_REPLAY: a build for Arm, or under TSan")
+@cases(cpu.SUPPORT.operations, 14)
+def test_the_kernels_outside_the_runtime(op, seed, monkeypatch):
+    monkeypatch.setattr("jaxnorm._backends.cpu.calls._ffi_call", replay)
+    call, operands = draw_call(op, random.Random(f"cpu {op} {seed}"), layouts_of(op), cpu.SUPPORT)
+    compare(call, operands, cpu.select(call).run(jax.tree.map(jnp.asarray, operands)))

@@ -130,4 +130,10 @@ def test_bfloat16_has_pytorchs_bits(backend):
         y = jit(partial(jaxnorm.rms_norm, **options))(x, weight)
         assert y.dtype == "bfloat16"
         assert np.mean(np.asarray(y, "float32") == want.float().numpy()) > 0.99
-    assert np.mean(np.asarray(jaxnorm.rms_norm(x, weight), "float32") == formulas["llama"][1].float().numpy()) < 0.9
+    assert (
+        np.mean(
+            np.asarray(jaxnorm.rms_norm(x, weight), "float32")
+            == formulas["llama"][1].float().numpy()
+        )
+        < 0.9
+    )

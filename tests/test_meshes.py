@@ -53,6 +53,9 @@ def test_sharded_under_jit(name, kind, split, kernels):
     with jax.set_mesh(mesh):
         actual, found = compile_and_run(value_and_grads(OURS[name]), *args)
     assert_close(actual, want)
+    # An explicit mesh shows that each device has whole examples, or whole channels.
+    apart = name not in ("batch", "renorm") if split == "batch" else name == "instance"
+    assert bool(found.pop("jaxnorm", 0)) == (apart and kind == AxisType.Explicit)
     assert found.keys() <= {"all-reduce", "collective-permute"}
     assert split == "features" or "collective-permute" not in found
     assert actual[1][0].sharding.is_equivalent_to(args[0].sharding, 3)
@@ -104,18 +107,53 @@ def test_vmap_over_a_sharded_axis(kind):
     assert found.keys() == {"all-reduce"}
 
 
-@pytest.mark.parametrize("name", OURS)
-@both_meshes
-def test_a_partly_manual_mesh_falls_back(name, kind, kernels):
+@pytest.mark.parametrize("outer", [P("i", "j"), P(None, "j")], ids=str)
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint], ids=["jit", "remat"])
+def test_vmap_around_shards_of_an_explicit_mesh(outer, wrap):
+    mesh, args = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2), inputs(shape=(4, 2, 8))
+    want = quick_jit(value_and_grads(PLAIN["layer"]))(*args)
+    step = quick_jit(value_and_grads(jax.vmap(wrap(jaxnorm.layer_norm), (0, None, None))))
+    args = place(mesh, args, (outer, P(), P()))
+    with jax.set_mesh(mesh):
+        assert_close(step(*args), want)
+
+
+def test_kernels_on_the_shards_of_an_explicit_mesh(kernels):
+    """With no mesh in force, eagerly too, and with every kind of operand."""
+    mesh, (x, scale, _) = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2), inputs()
+
+    def layer(x, scale, bias, skip):
+        options = dict(bias=bias, skip=skip, mask=np.arange(3)[:, None] > 0, activation="silu")
+        return sum(jaxnorm.add_rms_norm(x, x * x, scale, **options))
+
+    args = (x, scale, x[:, :1], -x)
+    want = with_grads(layer, x, *args)
+    dy, *args = place(mesh, (x, *args), (P("i"), P("i"), P("j"), P(), P("i")))
+    assert_close(layer(*args), want[0])
+    assert_close(with_grads(layer, dy, *args), want)
+    assert jaxnorm.explain(layer, *args)[0].backend == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "split"),
+    [
+        ("batch", AxisType.Auto, P(("i", "j"))),
+        *((name, AxisType.Explicit, P(("i", "j"))) for name in OURS),
+        *((name, AxisType.Explicit, P("i", None, "j")) for name in ("renorm", "group", "lrn")),
+    ],
+    ids=str,
+)
+def test_a_partly_manual_mesh_falls_back(name, kind, split, kernels):
     mesh, want = jax.make_mesh((2, 2), ("i", "j"), (kind,) * 2), on_one_device(name)
-    args = place(mesh, inputs(), (P(("i", "j")), P(), P()))
+    args = place(mesh, inputs(), (split, P(), P()))
     specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), axis_names={"i"})
     sync = dict(axis_name="i") if name in ("batch", "renorm") else {}
     layer = jax.shard_map(partial(OURS[name], **sync), mesh=mesh, **specs)
     with jax.set_mesh(mesh):
         actual, found = compile_and_run(value_and_grads(layer), *args)
     assert_close(actual, want)
-    assert found.keys() == {"all-reduce"}
+    # On an explicit mesh, JAX gathers around a partial shard_map of plain jax.numpy too.
+    assert found.keys() == {"all-reduce"} if kind == AxisType.Auto else "jaxnorm" not in found
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -14,12 +14,13 @@ import pytest
 from flax import nnx
 from jax.extend.core import Jaxpr
 from plain import OURS, inputs, value_and_grads
+from support import has_kernels
 
 import jaxnorm
 import jaxnorm.nnx
 
 X = jax.ShapeDtypeStruct((512, 768), "float32")
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes the CPU's choices")
+on_cpu = pytest.mark.skipif(not has_kernels(), reason="describes the CPU kernels' choices")
 
 
 def has_kernel(function, *args):

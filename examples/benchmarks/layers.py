@@ -22,7 +22,11 @@ from cases import Case
 
 import jaxnorm
 
-GPU_INPUT_BYTES = 256 << 20  # several times any card's L2 cache
+GPU_MEGABYTES = 256  # several times any card's L2 cache
+# The layers that each peer has as one fused operation. The means of a table count only those.
+LIKE_FOR_LIKE = {"Flax": ("layer", "rms", "batch", "group", "instance")}
+LIKE_FOR_LIKE["PyTorch"] = ("layer", "batch", "group", "instance")
+CHARTED = (*LIKE_FOR_LIKE["Flax"], "renorm", "lrn")
 Times = dict[str, float]
 
 
@@ -32,6 +36,17 @@ def jitted(
     with jaxnorm.use_backend(backend):
         compiled = jax.jit(function).lower(*args).compile()
     return lambda: jax.block_until_ready(compiled(*args))
+
+
+def tokamax_layer(case: Case) -> cases.Layer:
+    import tokamax
+
+    def layer(x: jax.Array, scale: jax.Array, bias: jax.Array, stats: Any) -> Any:
+        center = case.layer == "layer"
+        offset = bias if center else None
+        return tokamax.layer_norm(x, scale, offset, axis=case.axis, subtract_mean=center), None
+
+    return layer
 
 
 def measure(case: Case, dtype: str, backward: bool, args: argparse.Namespace) -> Times:
@@ -54,6 +69,8 @@ def measure(case: Case, dtype: str, backward: bool, args: argparse.Namespace) ->
             contenders["GPU kernel"] = jitted(wrap(cases.ours(case)), inputs, "gpu")
         except ValueError as refusal:
             print(refusal)
+    if args.tokamax and case.layer in ("layer", "rms"):
+        contenders["Tokamax"] = jitted(wrap(tokamax_layer(case)), inputs)
     if args.torch:
         import torch_peer
 
@@ -63,20 +80,22 @@ def measure(case: Case, dtype: str, backward: bool, args: argparse.Namespace) ->
     return timing.race(contenders, args.rounds)
 
 
-def enlarge(case: Case, dtype: str) -> Case:
-    factor = math.ceil(GPU_INPUT_BYTES / (math.prod(case.shape) * jnp.dtype(dtype).itemsize))
-    return case._replace(shape=(case.shape[0] * factor, *case.shape[1:]))
+def resize(case: Case, dtype: str, megabytes: float) -> Case:
+    example = math.prod(case.shape[1:]) * jnp.dtype(dtype).itemsize
+    return case._replace(shape=(max(2, round(megabytes * 2**20 / example)), *case.shape[1:]))
 
 
 def table(dtype: str, backward: bool, args: argparse.Namespace) -> dict[Case, Times]:
     """Prints a Markdown table as it measures."""
     on_gpu = jax.default_backend() == "gpu"
     peers = ["Flax", "PyTorch", "torch.compile"][: 1 + args.torch + args.compile]
-    peers += ["XLA backend", "GPU kernel"][: 1 + on_gpu]
+    peers += ["XLA backend", "GPU kernel"][: 1 + on_gpu] + ["Tokamax"] * args.tokamax
 
-    def row(label: object, ms: str, results: list[Times]) -> None:
+    def row(label: object, ms: str, results: dict[Case, Times]) -> None:
         def ratio(top: str, bottom: str) -> str:
-            known = [times[top] / times[bottom] for times in results if top in times]
+            alike = LIKE_FOR_LIKE.get(top, LIKE_FOR_LIKE["Flax"])
+            counted = [t for c, t in results.items() if c.layer in alike or isinstance(label, Case)]
+            known = [times[top] / times[bottom] for times in counted if top in times]
             return f"{statistics.geometric_mean(known):.2f}" if known else ""
 
         cells = [ms, ratio("jaxnorm", "floor"), *(ratio(peer, "jaxnorm") for peer in peers)]
@@ -89,10 +108,10 @@ def table(dtype: str, backward: bool, args: argparse.Namespace) -> dict[Case, Ti
     print("|---|" + "--:|" * (2 + len(peers)))
     results = {}
     for case in args.cases:
-        case = enlarge(case, dtype) if on_gpu else case
+        case = resize(case, dtype, args.megabytes) if args.megabytes else case
         times = results[case] = measure(case, dtype, backward, args)
-        row(case, f"{times['jaxnorm'] * 1e3:.3f}", [times])
-    row("Geometric mean", "", list(results.values()))
+        row(case, f"{times['jaxnorm'] * 1e3:.3f}", {case: times})
+    row("Geometric mean, like for like", "", results)
     return results
 
 
@@ -104,7 +123,7 @@ def draw_chart(results: dict[str, dict[Case, Times]], path: Path) -> None:
         1, len(results), figsize=(11, 4), squeeze=False, layout="constrained"
     )
     for panel, (dtype, times) in zip(panels[0], results.items(), strict=True):
-        layers = list(dict.fromkeys(case.layer for case in times))
+        layers = [layer for layer in CHARTED if any(case.layer == layer for case in times)]
         for i, (name, colour) in enumerate(colours.items()):
             for position, layer in enumerate(layers):
                 ratios = [
@@ -142,6 +161,7 @@ def main() -> None:
     parser.add_argument("--no-torch", dest="torch", action="store_false", help="leave PyTorch out")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
+    parser.add_argument("--megabytes", type=float, help="resize each batch to this input size")
     parser.add_argument("--chart", type=Path, help="draw forward plus backward into this image")
     args = parser.parse_args()
     everything = cases.AWKWARD if args.awkward else cases.STANDARD
@@ -154,6 +174,9 @@ def main() -> None:
         print('PyTorch is left out. Install it with: pip install ".[torch]"')
         args.torch = False
     args.compile &= args.torch
+    args.tokamax = importlib.util.find_spec("tokamax") is not None
+    if args.megabytes is None and jax.default_backend() == "gpu":
+        args.megabytes = GPU_MEGABYTES
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
     for passes in args.passes:
         results = {dtype: table(dtype, passes == "both", args) for dtype in args.dtype}

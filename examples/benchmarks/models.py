@@ -67,7 +67,8 @@ def measure(name: str, args: argparse.Namespace) -> tuple[Times, Times]:
     }
     steps, compiling = {}, {}
     for contender, model in models.items():
-        steps[contender], compiling[contender] = training_step(model, x)
+        with jaxnorm.use_backend(args.backend, fallback=True):
+            steps[contender], compiling[contender] = training_step(model, x)
     return timing.alternate(steps, args.seconds, args.rounds), compiling
 
 
@@ -125,6 +126,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of steps for each model")
     parser.add_argument("--rounds", type=int, help="or this many steps for each contender")
     parser.add_argument("--batch", type=float, default=1, help="multiplies each batch size")
+    parser.add_argument("--backend", default="auto", choices=["auto", "xla", "cpu", "gpu"])
     args = parser.parse_args()
     names = [name for name in networks.NETWORKS if re.search(args.only, name)]
     if not names or min(args.seconds, args.batch) <= 0:

@@ -36,7 +36,9 @@ class Norms:
     ) -> Array:
         if self.fused:
             call = {} if modulation is None else {"modulation": modulation}
-            return self._layer(kind, activation=activation, **options)(x, mask=mask, skip=skip, **call)
+            return self._layer(kind, activation=activation, **options)(
+                x, mask=mask, skip=skip, **call
+            )
         if self.library is not None:
             x = self._layer(kind, **options)(x, mask=mask)
             x = x if modulation is None else x * (1 + modulation[0]) + modulation[1]

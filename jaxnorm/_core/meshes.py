@@ -1,6 +1,7 @@
 """Keeps the types that JAX gives to arrays on a mesh in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -37,10 +38,35 @@ def sharded_like(results: Any, function: Callable[..., T], *args: Any) -> T:
     """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    # JAX cannot differentiate a change of axis types inside a partial shard_map.
-    if mesh is None or mesh.manual_axes:
+    if mesh is None:
         return function(*args)
     shardings = jax.tree.map(
         lambda a: jax.NamedSharding(mesh, jax.typeof(a).sharding.spec), results
     )
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+    placed = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    # A partial shard_map cannot save an array of another mesh type for its backward pass.
+    return (jax.checkpoint(placed) if mesh.manual_axes else placed)(*args)
+
+
+def splits_only(x: jax.Array, axes: Collection[int]) -> bool:
+    """Whether a wholly explicit mesh splits `x`, and on no other axes."""
+    sharding = jax.typeof(x).sharding
+    mesh, split = sharding.mesh, {i for i, names in enumerate(sharding.spec) if names}
+    return bool(split) and mesh.explicit_axes == mesh.axis_names and split <= set(axes)
+
+
+def on_each_shard(x: jax.Array, function: Callable[..., T], *args: Any) -> T:
+    """Calls `function(*args)` on each device's share, so that it can run a kernel.
+
+    The arguments have the rank of `x`, and its size or 1 on each axis. The results have its shape.
+    """
+    sharding = jax.typeof(x).sharding
+
+    def split_like_x(array: jax.Array) -> jax.P:
+        sizes = zip(sharding.spec, array.shape, x.shape, strict=True)
+        return jax.P(*(names if size == n else None for names, size, n in sizes))
+
+    specs = jax.tree.map(split_like_x, args)
+    args = jax.reshard(args, jax.tree.map(partial(jax.NamedSharding, sharding.mesh), specs))
+    mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec)
+    return mapped(*args)

@@ -11,12 +11,17 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import WindowSpec
 from jaxnorm._core.checks import Checker
 from jaxnorm._core.explain import mark
-from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
 from jaxnorm._core.options import AxesLike, check_constant, check_integer
 from jaxnorm._core.passes import WindowPlan, normalize_locally
 from jaxnorm._core.routing import current_route
 
 _compute = jax.jit(normalize_locally, static_argnums=0, inline=True)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _compute_by_shard(plan: WindowPlan, x: Array) -> Array:
+    return on_each_shard(x, partial(normalize_locally, plan), x)
 
 
 def local_response_norm(
@@ -65,5 +70,8 @@ def local_response_norm(
         beta=check_constant(layer, "beta", beta, low=-math.inf),
     )
     plan = WindowPlan(current_route(layer), spec)
+    x = mark(x, plan.route)
     with jax.named_scope(layer):
-        return sharded_like(x, partial(_compute, plan), mark(x, plan.route))
+        if plan.route.wants_kernels and splits_only(x, set(range(x.ndim)) - {channel}):
+            return _compute_by_shard(plan, x)
+        return sharded_like(x, partial(_compute, plan), x)

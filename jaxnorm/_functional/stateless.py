@@ -17,7 +17,7 @@ from jaxnorm._backends.spec import Arrays, Axes, Spec, working_dtype
 from jaxnorm._backends.xla.activations import RULES
 from jaxnorm._backends.xla.values import clean_overflow, widen
 from jaxnorm._core.checks import Checker
-from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
 from jaxnorm._core.options import check_constant, check_flag
 from jaxnorm._core.passes import Plan, normalize
 from jaxnorm._functional.common import Options, prepare, promoted, with_room_for_skip
@@ -80,7 +80,10 @@ def normalize_stateless(
     )
     parameters = _checked_parameters(check, affine, layout)
     like = Result(check.x, None if residual is None else check.x)
+    unreduced = set(range(check.x.ndim)) - set(layout.reduced)
     with jax.named_scope(check.layer):
+        if plan.route.wants_kernels and splits_only(check.x, unreduced):
+            return _compute_by_shard(form, arrays, parameters)
         return sharded_like(like, partial(_compute, form), arrays, parameters)
 
 
@@ -109,6 +112,13 @@ def _checked_parameters(check: Checker, affine: Affine, layout: Layout) -> Array
                 f"of {channels} channels. Repeat each value for its group, with jnp.repeat."
             )
     return {key: check.parameter(*named, layout.features) for key, named in given.items()}
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _compute_by_shard(form: _Form, arrays: Arrays, parameters: Arrays) -> Result:
+    x = _wider_first(arrays)["x"]
+    parameters = {name: spread(form.plan.spec, x, p) for name, p in parameters.items()}
+    return on_each_shard(arrays["x"], partial(_compute, form), arrays, parameters)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)

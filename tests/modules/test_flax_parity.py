@@ -256,7 +256,9 @@ def test_partitioning_metadata(name):
         )
         return nn.get_partition_spec(variables), layer.scale.get_metadata(), layer.scale.sharding
 
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))):
+    with jax.set_mesh(
+        jax.make_mesh((min(2, jax.device_count()),), ("model",), (jax.sharding.AxisType.Auto,))
+    ):
         ours, theirs = specs(OURS), specs(FLAX)
     assert ours == theirs
     assert ours[0]["params"]["scale"] == ours[2].spec == jax.P("model")

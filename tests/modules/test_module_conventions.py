@@ -81,7 +81,11 @@ def test_casting_before_the_scale_rounds_twice(api):
 @both_apis
 def test_a_wider_skip_or_modulation_widens_the_result(api):
     layer, x = Layer(api, "RMSNorm", 4, param_dtype=jnp.bfloat16), X.astype("bfloat16")
-    for call, dtype in [({}, "bfloat16"), ({"skip": X}, "float32"), ({"modulation": (X, X)}, "float32")]:
+    for call, dtype in [
+        ({}, "bfloat16"),
+        ({"skip": X}, "float32"),
+        ({"modulation": (X, X)}, "float32"),
+    ]:
         assert jax.eval_shape(lambda call=call: layer.run(x, **call))[0].dtype == dtype
 
 

@@ -13,7 +13,11 @@ import jax
 
 TARGET = "jaxnorm"
 CONTRACT_VERSION = 2  # as in src/call.h
-_REINSTALL = "install jaxnorm again with pip's --force-reinstall --no-deps --no-cache-dir"
+# pip would otherwise reuse its cached build, and build against the oldest jaxlib.
+_REINSTALL = (
+    "install jaxnorm again with pip's options --force-reinstall --no-deps --no-cache-dir "
+    f"-C build.requires=jaxlib=={jax.lib.__version__}"
+)
 _lock = threading.Lock()
 
 
@@ -35,10 +39,7 @@ def _register(folder: Path) -> str:
         library = ctypes.CDLL(str(folder / f"kernels_{name}.so"))
         version = getattr(library, "jaxnorm_contract_version", lambda: 1)()  # the first had none
         if version != CONTRACT_VERSION:
-            raise ValueError(
-                f"they are stale, of version {version} where {CONTRACT_VERSION} is needed; "
-                f"{_REINSTALL}"
-            )
+            raise ValueError(f"they are stale: of version {version}, not {CONTRACT_VERSION}")
         return library
 
     supported = ["baseline", "avx2"][: 1 + open_library("baseline").jaxnorm_supports_avx2()]
@@ -63,7 +64,7 @@ def _load() -> Status:
     try:
         return Status(_register(folder), None)
     except (OSError, AttributeError, RuntimeError, ValueError) as error:
-        problem = f"the CPU kernels failed to load ({error})"
+        problem = f"the CPU kernels failed to load ({error}); to rebuild them, {_REINSTALL}"
     warnings.warn(f"jaxnorm falls back to XLA: {problem}", RuntimeWarning, stacklevel=1)
     return Status(None, problem)
 

@@ -1,0 +1,51 @@
+// Runs one kernel call without XLA, so that it can run under an emulator or ThreadSanitizer.
+// tests/test_conformance.py describes the call in the arguments and sends the operands to standard
+// input. The results go to standard output.
+//
+// It asks for four threads, and scheduling the last one fails.
+#include <cstdio>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "call.h"
+
+using namespace jaxnorm;
+
+int main(int, char** argument) {
+  const auto number = [&] { return std::stod(*++argument); };
+  const std::map<std::string, void (*)(const Call&)> kernels{
+      {"rows", run_rows}, {"columns", run_columns}, {"channels", run_channels}, {"lrn", run_lrn}};
+  const auto run = kernels.at(*++argument);
+  Call call{};
+  call.operation = Operation(int(number()));
+  call.norm = {number(), number() != 0, Activation(int(number()))};
+  call.window = {Index(number()), Index(number()), number(), number(), number()};
+  call.values = 1;
+  for (int axis = 0, rank = number(); axis < rank; ++axis) {
+    call.values *= call.sizes[axis] = number();
+  }
+
+  std::vector<std::vector<char>> operands, results;
+  while (const char* name = *++argument) {
+    const auto dtype = Dtype(int(number()));
+    const Index size = number();
+    const bool is_result = number();
+    const Index bytes = size * (dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2);
+    char* const data = (is_result ? results : operands).emplace_back(bytes).data();
+    if (!is_result && !std::fread(data, bytes, 1, stdin)) return 1;
+    call.add({name, data, dtype, size, is_result, false});
+  }
+
+  std::vector<std::thread> helpers;
+  call.threads = {4, [&](std::function<void()> task) {
+                    if (helpers.size() == 2) throw std::runtime_error("no more threads");
+                    helpers.emplace_back(std::move(task));
+                  }};
+  run(call);
+  call.require_all_used();
+  for (const auto& result : results) std::fwrite(result.data(), result.size(), 1, stdout);
+  for (std::thread& helper : helpers) helper.join();
+}
