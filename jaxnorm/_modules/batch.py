@@ -115,7 +115,9 @@ def batch_norm(
     mode = _mode(layer, request, tally)
     stores = mode is not Mode.EVALUATE and request.update_stats and not store.initializing
     count = _counter(store, mode.value)
-    stats = RunningStats(mean, var, count.reshape(shape) if count.ndim and tally else count)
+    if count.shape == (var.size,):  # one for each feature, flat as NNX keeps them
+        count = count.reshape(var.shape)
+    stats = RunningStats(mean, var, count)
     axis_name = None if store.initializing else layer.axis_name
     options = Options(
         layer.epsilon,

@@ -56,7 +56,8 @@ struct AtEnd {
   Vec<T> fresh(Vec<T> v) const {
     const Vec<T> lane = lane_numbers<T>();
     const T first = n >= kLanes<T> ? kLanes<T> - remaining : 0;
-    return (lane >= first) & (lane < first + T(remaining)) ? v : Vec<T>{};
+    const auto is_fresh = (lane >= first) & (lane < first + T(remaining));
+    return is_fresh ? v : Vec<T>{};
   }
 };
 
