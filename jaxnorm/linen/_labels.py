@@ -1,17 +1,12 @@
 """Optimizer labels for a linen model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
 
-from jaxnorm._modules.labels import NORM_LABELS, OTHER
-
-_NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm)
-
-# Part of jit's cache key. Without it, a layer inside a cached `nn.jit` would never be seen.
-_search = jax.make_user_context(None)
+from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch
 
 
 def param_labels(
@@ -19,7 +14,8 @@ def param_labels(
 ) -> Any:
     """Labels each parameter `"norm_scale"`, `"norm_bias"` or `"other"`, for `optax.partition`.
 
-    The type of its layer decides, not a parameter's path or rank. Flax's own norm layers count.
+    The type of its layer decides, not a parameter's path or rank. Flax's own norm layers count,
+    and so do NNX's inside a bridge.
     Linen knows its layers only during a call, so this traces `model.init`, computing nothing.
 
     Args:
@@ -42,19 +38,12 @@ def param_labels(
         assert labels["layers_1"] == {"scale": "norm_scale"}
         ```
     """
-    norms = set()
-
-    def record(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if isinstance(context.module, _NORMS) and context.module.scope is not None:
-            norms.add(context.module.path)
-        return method(*args, **kwargs)
-
     rngs = call_kwargs.pop("rngs", jax.random.key(0))
-    with _search(object()), nn.intercept_methods(record):
-        jax.eval_shape(lambda: model.init(rngs, *args, **call_kwargs))
+    search = NormSearch()
+    search.trace(lambda: model.init(rngs, *args, **call_kwargs))
 
     def label(keys: tuple[Any, ...], _: Any) -> str:
         *path, name = (key.key for key in keys if isinstance(key, jax.tree_util.DictKey))
-        return NORM_LABELS.get(name, OTHER) if tuple(path) in norms else OTHER
+        return NORM_LABELS.get(name, OTHER) if tuple(path) in search.paths else OTHER
 
     return jax.tree.map_with_path(label, variables.get("params", variables))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
-from jaxnorm._modules.recalibration import MOMENTS, Layers, recalibrated
+from jaxnorm._modules.recalibration import MOMENTS, Layers, carrying_tallies, recalibrated
 
 
 def recalibrate(
@@ -58,13 +58,14 @@ def recalibrate(
     @jax.jit
     def step(variables: Any, states: Any, index: Any, arguments: Any) -> Any:
         layers = dict(zip(paths, states, strict=True))
-        _, updates = model.apply(
-            _with_stats(variables, layers),
-            *arguments,
-            rngs=jax.tree.map(lambda key: jax.random.fold_in(key, index), rngs),
-            mutable=["batch_stats"],
-            **call_kwargs,
-        )
+        with carrying_tallies(pooled):
+            _, updates = model.apply(
+                _with_stats(variables, layers),
+                *arguments,
+                rngs=jax.tree.map(lambda key: jax.random.fold_in(key, index), rngs),
+                mutable=["batch_stats"],
+                **call_kwargs,
+            )
         new = flatten_dict(nn.unbox(updates["batch_stats"]))
         return [{name: new[*path, name] for name in layers[path]} for path in paths], index + 1
 

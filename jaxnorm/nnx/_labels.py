@@ -1,22 +1,27 @@
 """Optimizer labels for an NNX model."""
 
+import warnings
 from typing import Any
 
 from flax import nnx
 
-from jaxnorm._modules.labels import NORM_LABELS, OTHER
+from jaxnorm._modules.bridges import members, owners
+from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch
 
-_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 
-
-def param_labels(model: nnx.Module, *, wrt: Any = nnx.Param) -> nnx.State:
+def param_labels(
+    model: nnx.Module, *args: Any, wrt: Any = nnx.Param, **call_kwargs: Any
+) -> nnx.State:
     """Labels each parameter `"norm_scale"`, `"norm_bias"` or `"other"`, for `optax.partition`.
 
     The type of its layer decides, not a parameter's path or rank. Flax's own norm layers count.
 
     Args:
         model: The model.
+        *args: The arguments of a call. They are needed only for norms deep inside a linen model
+            that `nnx.bridge.ToNNX` wraps, which are found by tracing that call.
         wrt: The filter that `nnx.Optimizer` is given.
+        **call_kwargs: The keyword arguments of that call.
 
     Returns:
         `nnx.state(model, wrt)`, with a string in place of each variable.
@@ -31,12 +36,36 @@ def param_labels(model: nnx.Module, *, wrt: Any = nnx.Param) -> nnx.State:
         assert param_labels(model)["layers"][1]["scale"] == "norm_scale"
         ```
     """
+    search = NormSearch()
+    if args or call_kwargs:
+        search.trace(lambda: search.visit((), nnx.clone(model, graph=True))(*args, **call_kwargs))
+    else:
+        search.visit((), model)
+        _warn_of_hidden_norms(model, search)
     # By identity, since a shared parameter is listed under only one of its paths.
     labels = {
-        id(getattr(layer, name)): label
-        for _, layer in nnx.iter_modules(model, graph=True)
-        if isinstance(layer, _NORMS)
+        id(members(owner)[name]): label
+        for path, owner in owners(model).items()
+        if path in search.paths
         for name, label in NORM_LABELS.items()
-        if hasattr(layer, name)
+        if name in members(owner)
     }
     return nnx.map_state(lambda _, variable: labels.get(id(variable), OTHER), nnx.state(model, wrt))
+
+
+def _warn_of_hidden_norms(model: nnx.Module, search: NormSearch) -> None:
+    """A bridged layer with a scale or a bias, but no kernel, may be a norm."""
+    suspects = [
+        "/".join(map(str, (*root, *path)))
+        for root, bridge in nnx.iter_modules(model, graph=True)
+        if isinstance(bridge, nnx.bridge.ToNNX) and root not in search.paths
+        for path, owner in owners(bridge).items()
+        if members(owner).keys() & NORM_LABELS and "kernel" not in members(owner)
+    ]
+    if suspects:
+        warnings.warn(
+            f"param_labels: {', '.join(suspects)} may be norms, but are labelled 'other': a "
+            "bridged linen model shows its layers only in a call. Pass the arguments of one, as in "
+            "param_labels(model, x).",
+            stacklevel=3,
+        )

@@ -7,12 +7,32 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxnorm._modules.recalibration import MOMENTS, Layers, recalibrated
+from jaxnorm._modules.bridges import Path, members, owners, put
+from jaxnorm._modules.recalibration import (
+    MOMENTS,
+    Layers,
+    carrying_tallies,
+    has_moments,
+    let_bridges_store,
+    recalibrated,
+)
 
 
-def _batch_layers(model: Any) -> dict[Any, Any]:
-    modules = nnx.iter_modules(model, graph=True)
-    return {path: layer for path, layer in modules if isinstance(layer, nnx.BatchNorm)}
+def _batch_layers(model: Any) -> dict[Path, Any]:
+    """By path, NNX's batch norms, and whatever holds the statistics of a bridged linen one."""
+    layers: dict[Path, Any] = {}
+    for root, module in nnx.iter_modules(model, graph=True):
+        if isinstance(module, nnx.BatchNorm):
+            layers[root] = module
+        elif isinstance(module, nnx.bridge.ToNNX):
+            for path, owner in owners(module).items():
+                if has_moments(owner):
+                    layers[*root, *path] = owner
+    return layers
+
+
+def _read(layer: Any, names: Iterable[str]) -> dict[str, jax.Array]:
+    return {name: members(layer)[name][...] for name in names}
 
 
 def recalibrate(
@@ -48,26 +68,26 @@ def recalibrate(
     """
     parts: Any = nnx.split(model, nnx.RngState, ..., graph=True)
     graphdef, streams, rest = parts
+    originals = _batch_layers(model)
 
     @jax.jit
     def step(rest: Any, states: Any, streams: Any, arguments: Any) -> Any:
         copy: Any = nnx.merge(graphdef, streams, rest, copy=True)
-        pairs = list(zip(_batch_layers(copy).values(), states, strict=True))
-        for layer, state in pairs:
+        let_bridges_store(copy)
+        before = _batch_layers(copy)
+        for path, state in zip(originals, states, strict=True):
             for name, value in state.items():
                 # With the mean's type, the model's own transforms treat the tally as the mean.
-                setattr(layer, name, type(layer.mean)(value))
-        copy(*arguments, **call_kwargs)
-        states = [{name: getattr(layer, name)[...] for name in state} for layer, state in pairs]
+                put(before[path], name, type(members(before[path])["mean"])(value))
+        with carrying_tallies(pooled):
+            copy(*arguments, **call_kwargs)
+        after = _batch_layers(copy)  # a bridge replaces its variables in a call
+        states = [_read(after[path], state) for path, state in zip(originals, states, strict=True)]
         return states, nnx.state(copy, nnx.RngState, graph=True)
 
-    owners = _batch_layers(model)
-    layers: Layers = {
-        path: {name: getattr(layer, name)[...] for name in MOMENTS}
-        for path, layer in owners.items()
-    }
+    layers: Layers = {path: _read(layer, MOMENTS) for path, layer in originals.items()}
     run = partial(step, rest)
     layers = recalibrated(layers, run, streams, batches, pooled=pooled, progress=progress)
     for path, moments in layers.items():
         for name, value in moments.items():
-            getattr(owners[path], name).set_value(value)
+            members(originals[path])[name].set_value(value)

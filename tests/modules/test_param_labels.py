@@ -111,3 +111,11 @@ def test_nnx_with_a_filter_and_optimizer_state():
     nnx.jit(lambda model, optimizer: optimizer.update(model, grads))(model, optimizer)
     assert [round(float(layer.scale[0]), 4) for layer in model.layers] == [1, 0.5]
     assert [layer.bias[0] for layer in model.layers] == [0, -0.25]
+
+
+def test_the_bias_of_rms_norm():
+    model = linen.RMSNorm(use_bias=True)
+    variables = jax.eval_shape(model.init, jax.random.key(0), X)
+    assert linen.param_labels(model, variables, X) == {"scale": SCALE, "bias": BIAS}
+    layer = OURS["nnx"].RMSNorm(4, use_bias=True, rngs=nnx.Rngs(0))
+    assert dict(OURS["nnx"].param_labels(layer)) == {"scale": SCALE, "bias": BIAS}
