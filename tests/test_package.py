@@ -12,7 +12,7 @@ import jaxnorm
 ROOT = Path(jaxnorm.__file__).parent
 BELOW_MODULES = {"_backends", "_core", "_functional", "__init__"}
 
-# What each part may import, besides itself.
+# What each part may import, besides itself. Linen and NNX meet only in their `_bridge.py`.
 ALLOWED = {
     "_backends": set(),
     "_core": {"_backends"},
@@ -44,7 +44,8 @@ def test_imports_run_one_way(part):
         for package, *rest in imported_names(path):
             if package == "jaxnorm":
                 target = rest[0] if rest and rest[0] in ALLOWED else "__init__"
-                assert target in ALLOWED[part] | {part}, f"{path} imports {target}"
+                bridged = {"linen", "nnx"} if path.name == "_bridge.py" else set()
+                assert target in ALLOWED[part] | {part} | bridged, f"{path} imports {target}"
             elif package in ("flax", "jax"):
                 assert package == "jax" or "flax" in ALLOWED[part], f"{path} imports Flax"
                 assert not any(name.startswith("_") for name in rest), f"{path}: private {rest}"
