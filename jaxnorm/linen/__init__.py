@@ -2,6 +2,7 @@
 
 from jaxnorm.linen._batch import BatchNorm, BatchRenorm
 from jaxnorm.linen._labels import param_labels
+from jaxnorm.linen._patch import patch
 from jaxnorm.linen._recalibrate import recalibrate
 from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 
@@ -14,5 +15,6 @@ __all__ = [
     "LocalResponseNorm",
     "RMSNorm",
     "param_labels",
+    "patch",
     "recalibrate",
 ]

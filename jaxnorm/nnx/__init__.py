@@ -2,6 +2,7 @@
 
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._labels import param_labels
+from jaxnorm.nnx._patch import patch
 from jaxnorm.nnx._recalibrate import recalibrate
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from jaxnorm.nnx._store import FinetuneCount
@@ -16,6 +17,7 @@ __all__ = [
     "LocalResponseNorm",
     "RMSNorm",
     "param_labels",
+    "patch",
     "recalibrate",
     "start_finetuning",
 ]

@@ -1,0 +1,95 @@
+"""What both `patch` functions decide: which layers can run as ours, and under which adapter."""
+
+import inspect
+import numbers
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from flax import linen as nn
+from flax import nnx
+
+Adapter = Callable[..., Any]
+Adapters = tuple[tuple[type, Adapter], ...]  # hashable, since it is part of cache keys
+
+_MODULES = (nn.Module, nnx.Module)
+
+
+def check_adapters(adapters: Mapping[Any, Adapter] | None) -> Adapters:
+    if adapters is None:
+        return ()
+    if not isinstance(adapters, Mapping):
+        raise TypeError(
+            f"patch: adapters is a {type(adapters).__name__}, but must map classes to functions, "
+            "as in {MyNorm: lambda layer, x: ...}."
+        )
+    for cls, adapter in adapters.items():
+        if not (isinstance(cls, type) and issubclass(cls, _MODULES) and _has_call(cls)):
+            raise TypeError(
+                f"patch: adapters has the key {cls!r}, but each must be a linen or NNX module "
+                "class with a __call__."
+            )
+        if not (callable(adapter) and isinstance(adapter, Hashable)):
+            raise TypeError(
+                f"patch: the adapter for {cls.__name__} is {adapter!r}, but must be a hashable "
+                "function of the layer and the arguments of its call."
+            )
+    return tuple(adapters.items())
+
+
+def _has_call(cls: type) -> bool:
+    return any("__call__" in vars(base) for base in cls.__mro__)
+
+
+def merge_adapters(old: Adapters, new: Adapters) -> Adapters:
+    return tuple((dict(old) | dict(new)).items())
+
+
+def closest(cls: type, table: Mapping[type, Any], same_call: Callable[[type], bool]) -> type | None:
+    """The nearest base of `cls` in `table`, unless `cls` has put a call of its own over it."""
+    return next((base for base in cls.__mro__ if base in table and same_call(base)), None)
+
+
+@cache
+def added_options(flax: Any, ours: Any) -> frozenset[str]:
+    """The options that our class has and Flax's lacks."""
+    theirs = inspect.signature(flax.__init__).parameters
+    return frozenset(inspect.signature(ours.__init__).parameters).difference(theirs)
+
+
+def can_serve(layer: Any, reserved: Iterable[str], rank: int | None = None) -> bool:
+    """Whether our code takes the options of this layer of Flax's, and means the same by them.
+
+    `reserved` are the attributes that only our code reads. `rank` is the input's, if known.
+    """
+    axes = (getattr(layer, name, None) for name in ("axis", "feature_axes", "reduction_axes"))
+    return (
+        not any(hasattr(layer, name) for name in reserved)
+        and _is_between(layer.epsilon, 0, float("inf"))
+        and _is_between(getattr(layer, "momentum", 0), 0, 1)
+        and getattr(layer, "force_float32_reductions", True)
+        and all(_are_distinct(value, rank) for value in axes)
+    )
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and low <= float(value) <= high
+
+
+def _are_distinct(axes: Any, rank: int | None) -> bool:
+    """Flax takes no axes and repeated ones. Without a rank, 1 and -1 may be a repeat."""
+    if not isinstance(axes, Iterable):
+        return True
+    axes = [int(axis) for axis in axes]
+    if rank:
+        axes = [axis % rank for axis in axes]
+    return len(set(axes)) == len(axes) and len({axis < 0 for axis in axes}) == 1
+
+
+def warn_of_nothing(model: Any, stacklevel: int) -> None:
+    warnings.warn(
+        f"patch: {type(model).__name__} has no norm that jaxnorm can run, so nothing changes. For "
+        "a hand-written norm, or a subclass with its own call, pass adapters={TheClass: function}.",
+        stacklevel=stacklevel + 1,
+    )

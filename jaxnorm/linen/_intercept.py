@@ -1,0 +1,118 @@
+"""Running Flax's linen norms as ours, for the length of a call."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from jaxnorm._modules.bridges import converting, is_bridge_call
+from jaxnorm._modules.patching import Adapters, added_options, can_serve, closest, merge_adapters
+from jaxnorm.linen._batch import BatchNorm
+from jaxnorm.linen._bridge import patch_nnx
+from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+
+_OURS: dict[type, Any] = {
+    nn.BatchNorm: BatchNorm,
+    nn.GroupNorm: GroupNorm,
+    nn.InstanceNorm: InstanceNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+}
+
+# None outside a patched model. It is part of jit's cache key, so `nn.jit` never gives a patched
+# model an unpatched trace, or the reverse.
+_adapters = jax.make_user_context(None)
+
+_served: ContextVar[set[type] | None] = ContextVar("served", default=None)
+
+
+@contextmanager
+def patching(adapters: Adapters) -> Iterator[None]:
+    """Within it, norms run as ours. The adapters of an inner model add to an outer one's."""
+    outer = _adapters.value
+    with ExitStack() as stack:
+        if outer is None:
+            stack.enter_context(nn.intercept_methods(_intercept))
+        stack.enter_context(_adapters(merge_adapters(outer or (), adapters)))
+        yield
+
+
+@contextmanager
+def recording() -> Iterator[set[type]]:
+    """Gives the classes of the layers that run as ours within it."""
+    served: set[type] = set()
+    token = _served.set(served)
+    try:
+        yield served
+    finally:
+        _served.reset(token)
+        _record(*served)
+
+
+def _record(*classes: type) -> None:
+    if (served := _served.get()) is not None:
+        served.update(classes)
+
+
+def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if is_bridge_call(context):
+        with converting(layer, _patch_bridged):
+            return method(*args, **kwargs)
+    if isinstance(layer, tuple(_OURS.values())):
+        _record(type(layer))
+    replacement = _replacement(context, args[0] if args else kwargs.get("x"))
+    if replacement is None:
+        return method(*args, **kwargs)
+    _record(type(layer))
+    return replacement(layer, *args, **kwargs)
+
+
+def _patch_bridged(model: Any) -> Any:
+    model, found = patch_nnx(model, _adapters.value)
+    if found:
+        _record(type(model))
+    return model
+
+
+def _replacement(context: Any, x: Any) -> Callable[..., Any] | None:
+    """What to run in place of an intercepted method, if anything."""
+    layer, running = context.module, inspect.unwrap(context.orig_method.func)
+
+    def same_call(base: type) -> bool:
+        # Unwrapping sees through the subclasses that lifted transforms and `patch` make.
+        return running is inspect.unwrap(base.__call__) is inspect.unwrap(type(layer).__call__)
+
+    adapters = dict(_adapters.value)
+    if adapted := closest(type(layer), adapters, same_call):
+        return adapters[adapted]
+    flax = closest(type(layer), _OURS, same_call)
+    if flax and can_serve(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None)):
+        return _our_call(flax)
+    return None
+
+
+class _View:
+    """A layer of Flax's as our code reads it. Subclasses add the defaults of our own options."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+@cache
+def _our_call(flax: type) -> Callable[..., Any]:
+    """Our call on Flax's layer. A second module would show in `tabulate` and the intermediates."""
+    ours = _OURS[flax]
+    added = added_options(flax, ours)
+    defaults = {f.name: f.default for f in dataclasses.fields(ours) if f.name in added}
+    view, call = type(flax.__name__, (_View,), defaults), inspect.unwrap(ours.__call__)
+    return lambda layer, *args, **kwargs: call(view(layer), *args, **kwargs)

@@ -1,0 +1,11 @@
+"""The one place where NNX calls on linen: for the model inside a `ToNNX`."""
+
+from typing import Any
+
+from jaxnorm._modules.patching import Adapters
+
+
+def patch_linen(model: Any, adapters: Adapters) -> Any:
+    from jaxnorm.linen._patch import patched  # late, since bridges run both ways
+
+    return patched(model, adapters)

@@ -1,0 +1,127 @@
+"""`patch` for NNX: a copy of the model in which each norm has changed class."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jaxnorm._modules.batch import FINETUNED, STEPS
+from jaxnorm._modules.patching import (
+    Adapter,
+    Adapters,
+    added_options,
+    can_serve,
+    check_adapters,
+    closest,
+    warn_of_nothing,
+)
+from jaxnorm.nnx._batch import BatchNorm
+from jaxnorm.nnx._bridge import patch_linen
+from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+_OURS: dict[type, type] = {
+    nnx.BatchNorm: BatchNorm,
+    nnx.GroupNorm: GroupNorm,
+    nnx.InstanceNorm: InstanceNorm,
+    nnx.LayerNorm: LayerNorm,
+    nnx.RMSNorm: RMSNorm,
+}
+
+# The variables that our class would read if they were there, and that Flax's does not have.
+_READ_IF_PRESENT: dict[type, tuple[str, ...]] = {
+    nnx.BatchNorm: (STEPS, FINETUNED),
+    nnx.GroupNorm: ("mean", "var"),
+    nnx.InstanceNorm: ("mean", "var"),
+    nnx.LayerNorm: ("mean", "var"),
+    nnx.RMSNorm: ("mean", "var", "bias"),
+}
+
+_ORIGIN = "_jaxnorm_origin"  # on a class made here: the class that it came from
+
+
+def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Model:
+    """Returns `model` with each of Flax's norms running as jaxnorm's.
+
+    The result is a copy that shares the variables of `model`, whose own layers are unchanged. A
+    layer that jaxnorm cannot serve exactly stays as it is. If there is nothing to patch, it warns.
+
+    Args:
+        model: The model.
+        adapters: Maps a hand-written class to a function that replaces its `__call__`. The
+            function gets the layer and then the arguments of the call.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+        from flax import nnx
+        from jaxnorm.nnx import patch
+
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.LayerNorm(4, rngs=rngs))
+        assert len(jaxnorm.explain(patch(model), jnp.ones((2, 3)))) == 1
+        ```
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"patch: model is {model!r:.80}, but must be an instance of flax.nnx.Module. For a "
+            "linen model, use jaxnorm.linen.patch."
+        )
+    result, found = patched(model, check_adapters(adapters))
+    if not found:
+        warn_of_nothing(model, stacklevel=2)
+    return result
+
+
+def patched(model: Any, adapters: Adapters) -> tuple[Any, bool]:
+    """The copy, and whether any layer in it runs as ours or, being bridged, may."""
+    model = nnx.clone(model, variables=False, graph=True)
+    layers: list[Any] = [layer for _, layer in nnx.iter_modules(model, graph=True)]
+    for layer in layers:
+        if isinstance(layer, nnx.bridge.ToNNX):
+            vars(layer)["to_nnx__module"] = patch_linen(layer.to_nnx__module, adapters)
+        else:
+            object.__setattr__(layer, "__class__", _new_class(layer, dict(adapters)))
+    kinds = (*_OURS.values(), nnx.bridge.ToNNX)
+    return model, any(isinstance(layer, kinds) or _ORIGIN in vars(type(layer)) for layer in layers)
+
+
+def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
+    cls: Any = type(layer)
+    original = vars(cls).get(_ORIGIN, cls)
+
+    def same_call(base: type) -> bool:
+        return original.__call__ is base.__call__
+
+    if adapted := closest(original, adapters, same_call):
+        return _subclass(original, None, adapters[adapted])
+    flax = closest(original, _OURS, same_call)
+    if flax is None or cls is not original or not _can_serve(layer, flax):
+        return cls
+    return _OURS[flax] if cls is flax else _subclass(original, _OURS[flax], None)
+
+
+def _can_serve(layer: Any, flax: type) -> bool:
+    if flax is nnx.GroupNorm and layer.reduction_axes is not None:
+        return False  # Flax then spreads the statistics along another axis than we do
+    return can_serve(layer, [*added_options(flax, _OURS[flax]), *_READ_IF_PRESENT[flax]])
+
+
+@cache
+def _subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
+    """A user's class, with the call of one of our classes or with an adapter."""
+    namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace[_ORIGIN] = cls
+    # Pickle cannot find this class by its name, so it is told how to make it again.
+    namespace["__reduce__"] = lambda self: (_blank, (cls, ours, adapter), self.__getstate__())
+    if adapter is not None:
+        namespace["__call__"] = lambda self, *args, **kwargs: adapter(self, *args, **kwargs)
+    bases = (cls,) if ours is None else (cls, ours)
+    return type(cls)(cls.__name__, bases, namespace, pytree=jax.tree_util.is_tree_node(cls))
+
+
+def _blank(cls: type, ours: type | None, adapter: Adapter | None) -> Any:
+    return object.__new__(_subclass(cls, ours, adapter))
