@@ -35,8 +35,10 @@ nav:
       - renorm.md
       - transforms.md
       - devices.md
+      - recipes.md
   - Switching:
       - flax.md
+      - patch.md
       - porting.md
   - Speed:
       - backends.md
