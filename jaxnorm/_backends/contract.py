@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from jaxnorm._backends.operations import MASK, Call, Operation
-from jaxnorm._backends.spec import Activation, Arrays, Spec
+from jaxnorm._backends.spec import Activation, Arrays, EpsilonRule, Spec
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Support:
     optional_operands: Collection[str]
     activations: Collection[Activation | None]
     dtypes: Collection[str]
+    epsilon_rules: Collection[EpsilonRule] = ("inside",)
 
     def refusal(self, call: Call) -> Refusal | None:
         if call.op not in self.operations:
@@ -47,6 +48,8 @@ class Support:
             dtypes.append(call.spec.dtype)
             if call.spec.activation not in self.activations:
                 return Refusal(f"the {self.name} lack the activation {call.spec.activation!r}")
+            if call.spec.epsilon_rule not in self.epsilon_rules:
+                return Refusal(f"the {self.name} lack the epsilon rule {call.spec.epsilon_rule!r}")
         for dtype in dtypes:
             if dtype.name not in self.dtypes:
                 return Refusal(f"the {self.name} take {', '.join(self.dtypes)}, but not {dtype}")

@@ -9,6 +9,8 @@ from jax import Array
 
 Activation = Literal["relu", "silu"]
 ACTIVATIONS = (None, *get_args(Activation))
+EpsilonRule = Literal["inside", "max", "outside"]
+EPSILON_RULES = get_args(EpsilonRule)
 Arrays = dict[str, Array]
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -36,6 +38,8 @@ class Spec:
     center: bool = True  # False for RMS norm: the mean is zero and var is the mean square
     activation: Activation | None = None
     plain: bool = False  # True: shaped for JAX to differentiate and tools to read, not for speed
+    # The divisor is sqrt(var + epsilon), max(sqrt(var), epsilon) or sqrt(var) + epsilon.
+    epsilon_rule: EpsilonRule = "inside"
 
     def stats_shape(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.reduced else n for axis, n in enumerate(shape))

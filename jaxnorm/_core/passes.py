@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.spec import Arrays, Spec, WindowSpec, working_dtype
-from jaxnorm._backends.xla import local_response
+from jaxnorm._backends.xla import epsilon_rules, local_response
 from jaxnorm._backends.xla.normalize import inverse_deviation
 from jaxnorm._backends.xla.statistics import count
 from jaxnorm._backends.xla.values import clean_padding, widen
@@ -123,7 +123,7 @@ class Plan:
         size, mean, var = lax.stop_gradient(own)
         unit = jnp.where(size > 0, lax.stop_gradient(inverse_deviation(spec, var, var)), 1)
         x = (x - mean) * unit.astype(x.dtype)
-        plan = replace(plan, spec=replace(spec, epsilon=spec.epsilon * unit * unit))  # type: ignore[arg-type]
+        plan = replace(plan, spec=replace(spec, epsilon=epsilon_rules.rescaled(spec, unit)))
         operands = inputs | self._corrected(own, inputs) | plan._measure(x, mask)[1]._asdict()
         operands = {name: array for name, array in operands.items() if name != "mask"} | {"x": x}
         return whole._asdict() | plan._run(ops.APPLY, operands, ("y",)) | {"total": total}

@@ -18,6 +18,7 @@ SUPPORT = Support(
     optional_operands=("residual", "dtotal", "scale", "bias", "skip", "mask"),
     activations=(None, "relu", "silu"),
     dtypes=("float16", "bfloat16", "float32", "float64"),
+    epsilon_rules=("inside", "max", "outside"),
 )
 
 
@@ -34,6 +35,8 @@ def select(call: ops.Call) -> Kernel | Refusal:
         view = find_view(call.spec, call.x.shape, call.op in (ops.FORWARD, ops.BACKWARD))
         if view is None:
             return Refusal("no CPU kernel has this order of reduced, feature and other axes")
+        if call.spec.epsilon_rule != "inside" and view.kernel != "rows":
+            return Refusal(f"only the last axes take the epsilon rule {call.spec.epsilon_rule!r}")
         mask = call.operands.get("mask")
         if mask is not None and any(mask.shape[axis] != 1 for axis in view.unmasked_axes):
             return Refusal("the CPU kernels take no mask that varies along the features")

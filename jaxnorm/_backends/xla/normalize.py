@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._backends.spec import Arrays, Spec, working_dtype
+from jaxnorm._backends.xla import epsilon_rules
 from jaxnorm._backends.xla.activations import RULES
 from jaxnorm._backends.xla.statistics import count, moments_about, sample
 from jaxnorm._backends.xla.tuning import apart_from_its_sum, barrier, sum_by_feature
@@ -25,6 +26,8 @@ from jaxnorm._backends.xla.values import clean_padding, is_kept, unless_flushed,
 
 def inverse_deviation(spec: Spec, mean: Array, var: Array) -> Array:
     """NaN where the variance left the dtype's range: 0 would make plausible outputs."""
+    if spec.epsilon_rule != "inside":
+        return epsilon_rules.inverse_divisor(spec, var).astype(mean.dtype)
     total = unless_flushed(var, spec.epsilon)
     rstd = lax.rsqrt(total)
     return (rstd + lax.stop_gradient(total * rstd) * 0).astype(mean.dtype)
@@ -142,6 +145,7 @@ def input_grad(
     mean, rstd = barrier((mean, inverse_deviation(spec, mean, var)))
     h = _h(spec, x, mean, rstd, mask)
     g = _scaled(_dz(spec, _z(h, scale, bias, skip), dy), scale)
+    mean_gh = epsilon_rules.through_divisor(spec, mean_gh, var)
     through_stats = h * mean_gh + mean_g if spec.center else h * mean_gh
     if mask is None:
         dx = rstd * (g - through_stats)

@@ -27,6 +27,7 @@ enum class Operation {
   kLrnBackward
 };
 enum class Activation { kNone, kRelu, kSilu };
+enum class EpsilonRule { kInside, kMax, kOutside };
 enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 template <class T>
@@ -42,6 +43,7 @@ struct NormOptions {
   double epsilon;
   bool center;
   Activation activation;
+  EpsilonRule epsilon_rule = EpsilonRule::kInside;  // only the row kernel knows the others
 };
 
 struct WindowOptions {

@@ -36,6 +36,25 @@ V inverse_deviation(V var, double epsilon) {
   return is_sound ? 1 / square_root(total) : splat(Limits::quiet_NaN());
 }
 
+// The same under any rule for epsilon: 1 / max(deviation, epsilon) or 1 / (deviation + epsilon).
+template <class V>
+V inverse_divisor(V var, const NormOptions& options) {
+  if (options.epsilon_rule == EpsilonRule::kInside) return inverse_deviation(var, options.epsilon);
+  const V deviation = square_root(var), epsilon = splat(Scalar<V>(options.epsilon));
+  const V larger = deviation < epsilon ? epsilon : deviation;  // keeps NaN
+  const V divisor = options.epsilon_rule == EpsilonRule::kMax ? larger : deviation + epsilon;
+  return inverse_deviation(divisor * divisor, 0);
+}
+
+// mean(g * h), times the slope of the squared divisor in the variance. At 0 that is taken as 0.
+template <class V>
+V through_divisor(V mean_gh, V var, const NormOptions& options) {
+  if (options.epsilon_rule == EpsilonRule::kInside) return mean_gh;
+  const V deviation = square_root(var), epsilon = splat(Scalar<V>(options.epsilon));
+  if (options.epsilon_rule == EpsilonRule::kMax) return deviation > epsilon ? mean_gh : V{};
+  return deviation > 0 ? mean_gh * (1 + epsilon / deviation) : V{};
+}
+
 // Reads padding that is NaN, infinite or too large to square as 0. Such a value has no gradient.
 template <class V>
 struct Padding {

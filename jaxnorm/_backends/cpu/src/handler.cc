@@ -36,6 +36,8 @@ constexpr Named<Operation> kOperations[] = {{"forward", Operation::kForward},
                                             {"lrn_backward", Operation::kLrnBackward}};
 constexpr Named<Activation> kActivations[] = {
     {"none", Activation::kNone}, {"relu", Activation::kRelu}, {"silu", Activation::kSilu}};
+constexpr Named<EpsilonRule> kEpsilonRules[] = {{"max", EpsilonRule::kMax},
+                                                {"outside", EpsilonRule::kOutside}};
 
 // A call's attributes. Each must be there with its type, and none may be left over.
 class Attributes {
@@ -57,6 +59,8 @@ class Attributes {
     require(match != known + N, name, "has an unknown value");
     return match->second;
   }
+
+  bool has(std::string_view name) const { return given_.contains(name); }
 
   void require_all_taken() const { require(taken_ == given_.size(), "an attribute", "is unknown"); }
 
@@ -120,6 +124,9 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   add_buffers(call, args, results, attributes.take<std::string_view>("buffers"));
   set_sizes(call, attributes.take<ffi::Span<const int64_t>>("sizes"), kernel.rank);
   set_options(call, attributes);
+  if (kernel.run == run_rows && attributes.has("epsilon_rule")) {
+    call.norm.epsilon_rule = attributes.choose("epsilon_rule", kEpsilonRules);
+  }
   attributes.require_all_taken();
   call.threads = {1, [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
   if (call.values >= 2 * kValuesPerThread) {

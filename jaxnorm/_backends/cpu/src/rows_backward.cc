@@ -116,7 +116,7 @@ struct Backward : Rows<In, Out, Kind> {
     const Backward self = given;
     const Index width = self.width;
     const V mean = load_lanes(self.mean + first, count);
-    const V rstd = inverse_deviation(load_lanes(self.var + first, count), self.options.epsilon);
+    const V var = load_lanes(self.var + first, count), rstd = inverse_divisor(var, self.options);
     V sum_g[kLanes<T>] = {}, sum_gh[kLanes<T>] = {};
     Index group = self.groups == 1 ? 0 : first % self.groups;
     for (Index i = 0; self.dx.data && i < count; ++i, group = self.next_group(group)) {
@@ -133,7 +133,8 @@ struct Backward : Rows<In, Out, Kind> {
       sum_gh[i] = sums[1];
     }
     const V mean_g = self.centers() ? isa::add_lanes_of_each(sum_g) * self.inverse_width : V{};
-    return {first, count, mean, rstd, mean_g, isa::add_lanes_of_each(sum_gh) * self.inverse_width};
+    const V mean_gh = isa::add_lanes_of_each(sum_gh) * self.inverse_width;
+    return {first, count, mean, rstd, mean_g, through_divisor(mean_gh, var, self.options)};
   }
 
   // Rows with the same parameters go in pairs, which halves the traffic to their gradients.

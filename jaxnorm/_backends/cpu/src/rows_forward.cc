@@ -50,7 +50,7 @@ struct Forward : Rows<In, Out, Kind> {
       const Moments<V> moments = self.measure(source, first, count);
       store_lanes(self.mean + first, count, moments.mean);
       store_lanes(self.var + first, count, moments.var);
-      const V rstd = inverse_deviation(moments.var, self.options.epsilon);
+      const V rstd = inverse_divisor(moments.var, self.options);
       for (Index i = 0; i < count; ++i, group = self.next_group(group)) {
         self.normalize(source, first + i, group, moments.mean[i], rstd[i]);
       }
