@@ -11,14 +11,21 @@ from jaxnorm._functional.batch import batch_norm, batch_renorm
 from jaxnorm._functional.fold import fold_batch_norm
 from jaxnorm._functional.group import group_norm, instance_norm
 from jaxnorm._functional.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxnorm._functional.lengths import l2_normalize
 from jaxnorm._functional.local_response import local_response_norm
 from jaxnorm._functional.renorm import renorm_schedule
+from jaxnorm._functional.running_moments import RunningMoments, init_moments
+from jaxnorm._functional.spectral import spectral_norm
+from jaxnorm._functional.standardize import standardize, unstandardize
 from jaxnorm._functional.stats import RunningStats, init_stats
+from jaxnorm._functional.update_moments import update_moments
+from jaxnorm._functional.weights import standardize_weights, weight_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendChoice",
+    "RunningMoments",
     "RunningStats",
     "add_layer_norm",
     "add_rms_norm",
@@ -27,13 +34,21 @@ __all__ = [
     "explain",
     "fold_batch_norm",
     "group_norm",
+    "init_moments",
     "init_stats",
     "instance_norm",
+    "l2_normalize",
     "layer_norm",
     "load_kernels",
     "local_response_norm",
     "porting",
     "renorm_schedule",
     "rms_norm",
+    "spectral_norm",
+    "standardize",
+    "standardize_weights",
+    "unstandardize",
+    "update_moments",
     "use_backend",
+    "weight_norm",
 ]

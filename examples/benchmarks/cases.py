@@ -30,6 +30,7 @@ class Case(NamedTuple):
 ROWS = [(512, 768), (4096, 768), (1024, 4096), (16384, 128)]
 STANDARD = [
     *(Case(layer, shape) for layer in ("layer", "rms") for shape in ROWS),
+    *(Case(f"l2 {rule}", (4096, 768)) for rule in ("inside", "max", "outside")),
     Case("batch", (256, 2048)),
     Case("batch", (32, 56, 56, 64)),
     Case("batch", (32, 14, 14, 256)),
@@ -65,6 +66,8 @@ def ours(case: Case) -> Layer:
             return jaxnorm.batch_renorm(
                 x, scale, bias, stats, training=True, axis=case.axis, rmax=RMAX, dmax=DMAX
             )
+        if case.layer.startswith("l2"):
+            return jaxnorm.l2_normalize(x, axis=case.axis, epsilon_rule=case.layer[3:]), None
         function = {
             "layer": partial(jaxnorm.layer_norm, x, scale, bias),
             "rms": partial(jaxnorm.rms_norm, x, scale),
@@ -95,6 +98,17 @@ def _plain_lrn(x: Array, axis: int) -> Array:
     return (wide * (2.0 + 1e-4 * squares) ** -0.75).astype(x.dtype)
 
 
+def _plain_l2(x: Array, axis: int, rule: str) -> Array:
+    wide = x.astype(jnp.float32)
+    squares = jnp.sum(wide * wide, axis, keepdims=True)
+    if rule == "inside":
+        return (wide * lax.rsqrt(squares + 1e-12)).astype(x.dtype)
+    length = jnp.sqrt(squares)
+    return (wide / (jnp.maximum(length, 1e-12) if rule == "max" else length + 1e-12)).astype(
+        x.dtype
+    )
+
+
 def flax(case: Case) -> Layer:
     """Flax's layer with its defaults, or plain jax.numpy where Flax has none."""
 
@@ -102,6 +116,8 @@ def flax(case: Case) -> Layer:
         axis, variables = case.axis, {"params": {"scale": scale, "bias": bias}}
         if case.layer == "renorm":
             return _plain_renorm(x, scale, bias, stats)
+        if case.layer.startswith("l2"):
+            return _plain_l2(x, axis, case.layer[3:]), None
         if case.layer == "lrn":
             return _plain_lrn(x, axis), None
         if case.layer == "batch":

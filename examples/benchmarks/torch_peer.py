@@ -17,7 +17,7 @@ def contender(
         return None
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
     dtype, channels = getattr(torch, x.dtype.name), x.shape[case.axis]
-    by_row = case.layer in ("layer", "rms")
+    by_row = case.layer in ("layer", "rms") or case.layer.startswith("l2")
 
     def convert(array: jax.Array) -> torch.Tensor:
         tensor = torch.tensor(np.asarray(array, np.float32), device=device).to(dtype)
@@ -31,6 +31,9 @@ def contender(
     layer = {
         "layer": lambda x: F.layer_norm(x, (channels,), scale, bias),
         "rms": lambda x: F.rms_norm(x, (channels,), scale, 1e-6),
+        "l2 inside": lambda x: x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-12),
+        "l2 max": lambda x: F.normalize(x, dim=-1),
+        "l2 outside": lambda x: x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-12),
         "batch": lambda x: F.batch_norm(x, mean, var, scale, bias, training=True),
         "group": lambda x: F.group_norm(x, GROUPS, scale, bias),
         "instance": lambda x: F.instance_norm(x, weight=scale, bias=bias),

@@ -3,8 +3,10 @@
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._recalibrate import recalibrate
+from jaxnorm.nnx._running import RunningNorm
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from jaxnorm.nnx._store import FinetuneCount
+from jaxnorm.nnx._weights import SpectralNorm, WeightNorm, WeightStandardization
 
 __all__ = [
     "BatchNorm",
@@ -15,6 +17,10 @@ __all__ = [
     "LayerNorm",
     "LocalResponseNorm",
     "RMSNorm",
+    "RunningNorm",
+    "SpectralNorm",
+    "WeightNorm",
+    "WeightStandardization",
     "param_labels",
     "recalibrate",
     "start_finetuning",

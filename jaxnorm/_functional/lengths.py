@@ -1,0 +1,108 @@
+"""Division by a length or a deviation: what L2 norm and the norms of weights share.
+
+A length is `sqrt(count)` root mean squares. So dividing by one is RMS norm with a smaller epsilon
+and a smaller scale, and runs on the same kernels.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorm._backends.spec import EPSILON_RULES, Arrays, EpsilonRule, working_dtype
+from jaxnorm._backends.xla.epsilon_rules import rescaled
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.options import AxesLike, check_constant
+from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._functional.common import Options, prepare
+from jaxnorm._functional.shapes import spread
+from jaxnorm._functional.stateless import Layout
+
+
+def check_rule(layer: str, rule: Any) -> EpsilonRule:
+    for known in EPSILON_RULES:
+        if isinstance(rule, str) and rule == known:
+            return known
+    raise ValueError(f"{layer}: epsilon_rule is {rule!r}, but must be one of {EPSILON_RULES}.")
+
+
+def divide(
+    check: Checker,
+    layout: Layout,
+    scale: ArrayLike | None,
+    *,
+    by_length: bool,
+    epsilon: float,
+    epsilon_rule: EpsilonRule,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`x * scale`, perhaps centred, over its length or else its deviation on the reduced axes."""
+    x, rule = check.x, check_rule(check.layer, epsilon_rule)
+    options = Options(check_constant(check.layer, "epsilon", epsilon), dtype=dtype)
+    plan, arrays = prepare(check, options, layout.features, layout.reduced, center=layout.center)
+    plan = replace(plan, spec=replace(plan.spec, epsilon_rule=rule))
+    if scale is not None:
+        arrays["scale"] = check.per_feature("scale", scale, layout.features)
+    with jax.named_scope(check.layer):
+        return sharded_like(x, partial(_compute, plan, by_length), arrays)
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
+    spec, x = plan.spec, arrays["x"]
+    inputs = {"x": x}
+    if "scale" in arrays:
+        inputs["scale"] = spread(spec, x, arrays["scale"])
+    if by_length:
+        wide = working_dtype(x.dtype, spec.dtype)
+        count = math.prod(x.shape[axis] for axis in spec.reduced)
+        factor: Any
+        if isinstance(count, int):
+            factor = max(count, 1) ** -0.5
+            plan = replace(plan, spec=replace(spec, epsilon=rescaled(spec, factor)))
+        else:  # a symbolic size makes epsilon an array
+            factor = jnp.asarray(count, wide) ** -0.5
+            inputs["epsilon"] = rescaled(spec, factor)
+            plan = replace(plan, route=replace(plan.route, requested="autodiff"))
+        inputs["scale"] = inputs.get("scale", jnp.ones((1,) * x.ndim, wide)) * factor
+    return normalize(plan, inputs)[0]
+
+
+def l2_normalize(
+    x: ArrayLike,
+    *,
+    axis: AxesLike = -1,
+    epsilon: float = 1e-12,
+    epsilon_rule: EpsilonRule = "inside",
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Divides `x` by its Euclidean length `n`. Zero stays zero, and has a finite gradient.
+
+    Args:
+        x: The input.
+        axis: The axis or axes that the squares are summed over.
+        epsilon: Keeps the divisor from zero.
+        epsilon_rule: The divisor: `"inside"` is `sqrt(n**2 + epsilon)`, as in Flax; `"max"` is
+            `max(n, epsilon)`, as in PyTorch; and `"outside"` is `n + epsilon`.
+        dtype: The dtype of the result, if not that of `x`.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        y = jaxnorm.l2_normalize(jnp.array([[3.0, 4.0], [0.0, 0.0]]))
+        assert jnp.allclose(y, jnp.array([[0.6, 0.8], [0.0, 0.0]]))
+        ```
+    """
+    check = Checker("l2_normalize", x)
+    axes = check.axes("axis", axis)
+    layout = Layout(features=axes, reduced=axes, center=False)
+    return divide(
+        check, layout, None, by_length=True, epsilon=epsilon, epsilon_rule=epsilon_rule, dtype=dtype
+    )

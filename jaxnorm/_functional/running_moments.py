@@ -1,0 +1,140 @@
+"""The state of a running normalizer, and how data is matched against it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorm._backends.spec import Shape, working_dtype
+from jaxnorm._core.checks import Checker
+
+
+class RunningMoments(NamedTuple):
+    """The mean and variance of all values seen so far. Every array in it is floating point.
+
+    Attributes:
+        mean: A tree like the data, without batch axes, and with `None` for integer leaves.
+        var: The biased variance, in the same form.
+        count: The number of examples, a scalar. In float32 it is rounded beyond `2**24`.
+        mean_remainder: What rounding has left out of `mean`, so that small steps still add up.
+        var_remainder: The same for `var`.
+        count_remainder: The same for `count`. `int(count) + int(count_remainder)` is exact up to
+            `2**48`.
+    """
+
+    mean: Any
+    var: Any
+    count: Array  # type: ignore[assignment]  # hides tuple.count
+    mean_remainder: Any
+    var_remainder: Any
+    count_remainder: Array
+
+
+RunningMoments.__module__ = "jaxnorm"  # pickles name this path, so this file is free to move
+
+
+def init_moments(example: Any) -> RunningMoments:
+    """Moments of no values: mean 0, variance 1 and count 0.
+
+    Args:
+        example: An array or a pytree of arrays, without batch axes. Only shapes and dtypes are
+            read, so `jax.ShapeDtypeStruct`s will do. Integer and boolean leaves get no moments.
+            The others' are float32, or float64 for float64.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        moments = jaxnorm.init_moments({"position": jnp.zeros(3), "level": jnp.int32(0)})
+        assert moments.mean["position"].shape == (3,) and moments.mean["level"] is None
+        ```
+    """
+
+    def filled(value: float) -> Any:
+        def fill(path: Any, leaf: Any) -> Array | None:
+            if not isinstance(leaf, jax.ShapeDtypeStruct):
+                leaf = Checker("init_moments", 0.0).array(_name("example", path), leaf)
+            if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+                name = _name("example", path)
+                raise TypeError(f"init_moments: {name} has dtype {leaf.dtype}, but must be real.")
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                return None
+            dtype = jax.dtypes.canonicalize_dtype(working_dtype(leaf.dtype))
+            return jnp.full_like(leaf, value, dtype)
+
+        return jax.tree.map_with_path(fill, example)
+
+    mean = filled(0)
+    dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(mean)))
+    # No two fields share an array, so that jit can be given them to overwrite.
+    count, count_remainder = jnp.zeros((), dtype), jnp.zeros((), dtype)
+    return RunningMoments(mean, filled(1), count, filled(0), filled(0), count_remainder)
+
+
+def _name(argument: str, path: Any) -> str:
+    return argument + jax.tree_util.keystr(path)
+
+
+class Leaf(NamedTuple):
+    """A leaf of the data that has moments."""
+
+    position: int  # among all leaves of the data
+    check: Checker  # holds it, as floats
+    batch_shape: Shape
+
+
+def check_moments(layer: str, moments: Any) -> RunningMoments:
+    """`moments`, holding JAX arrays."""
+    if not isinstance(moments, RunningMoments):
+        raise TypeError(
+            f"{layer}: moments is a {type(moments).__name__}, but must be a RunningMoments. "
+            "Make one with init_moments(example)."
+        )
+    moments = jax.tree.map_with_path(
+        lambda path, leaf: Checker(layer, leaf, _name("moments", path)).x, moments
+    )
+    shapes = jax.tree.map(jnp.shape, moments)
+    for name in moments._fields:
+        expected = () if name.startswith("count") else shapes.mean
+        if getattr(shapes, name) != expected:
+            raise ValueError(
+                f"{layer}: moments.{name} has shape {getattr(shapes, name)}, but must have shape "
+                f"{expected}. For a stack of moments, use vmap."
+            )
+    return moments
+
+
+def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list[Leaf]:
+    """The leaves of `data` that have moments, in the order of the leaves of `moments.mean`."""
+    named, structure = jax.tree.flatten_with_path(data)
+    try:
+        means = structure.flatten_up_to(moments.mean)
+    except ValueError:
+        means = None
+    if means is None or not all(isinstance(mean, Array | None) for mean in means):
+        raise ValueError(
+            f"{layer}: {argument} has the structure {structure}, but must have that of the example "
+            f"that init_moments was given: {jax.tree.structure(moments.mean)}."
+        )
+    leaves = []
+    for position, ((path, value), mean) in enumerate(zip(named, means, strict=True)):
+        name = _name(argument, path)
+        x = Checker(layer, 0.0).array(name, value)
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+        if mean is None:
+            if is_inexact:
+                raise TypeError(
+                    f"{layer}: {name} has dtype {x.dtype}, but has no moments because its example "
+                    "was an integer. Give init_moments a floating-point example."
+                )
+            continue
+        check = Checker(layer, x if is_inexact else x.astype(mean.dtype), name)
+        batch_rank = x.ndim - mean.ndim
+        if batch_rank < 0 or x.shape[batch_rank:] != mean.shape:
+            raise check.error(
+                f"{name} has shape {x.shape}, but must end in {mean.shape}, the shape of its "
+                "moments. Batch axes come first, and init_moments takes an example without them."
+            )
+        leaves.append(Leaf(position, check, x.shape[:batch_rank]))
+    return leaves

@@ -1,0 +1,145 @@
+"""How `RunningMoments` absorbs a batch."""
+
+import math
+from collections.abc import Hashable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxnorm._backends import operations as ops
+from jaxnorm._backends.spec import Arrays, Shape
+from jaxnorm._backends.xla.statistics import count
+from jaxnorm._core.accumulation import Total, absorb, add_integer
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.collectives import merge_moments
+from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.moments import Moments
+from jaxnorm._core.passes import Plan
+from jaxnorm._core.primitive import run
+from jaxnorm._functional.common import Options, prepare
+from jaxnorm._functional.running_moments import Leaf, RunningMoments, check_moments, match
+
+
+def update_moments(
+    moments: RunningMoments,
+    batch: object,
+    *,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> RunningMoments:
+    """The moments of all values so far and `batch` together. They carry no gradient.
+
+    A batch that is empty, or that has a NaN or an infinity outside its padding, changes nothing.
+
+    Args:
+        moments: From `init_moments`, or an earlier call.
+        batch: Like the example, with any number of leading axes, the same on every leaf.
+        mask: Of the leading axes' shape, in which any size may be 1. Where it is false, an
+            example is left out.
+        axis_name: The axis or axes of `shard_map`, `pmap` or `vmap` to pool over as well.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        moments = jaxnorm.init_moments(0.0)
+        for batch in (jnp.zeros(4), jnp.full(2, 6.0)):
+            moments = jaxnorm.update_moments(moments, batch)
+        assert moments.count == 6 and jnp.allclose(moments.var, 8)
+        ```
+    """
+    layer = "update_moments"
+    moments = check_moments(layer, moments)
+    leaves = match(layer, "batch", batch, moments)
+    if not leaves:
+        return moments
+    batch_shape = _common_batch_shape(leaves)
+    valid = None if mask is None else _checked_mask(leaves[0].check, mask, batch_shape)
+    plans, inputs = [], []
+    for leaf, mean in zip(leaves, jax.tree.leaves(moments.mean), strict=True):
+        axes, options = range(leaf.check.x.ndim), Options(0, axis_name=axis_name, dtype=mean.dtype)
+        features, reduced = tuple(axes[len(batch_shape) :]), tuple(axes[: len(batch_shape)])
+        plan, arrays = prepare(leaf.check, options, features, reduced)
+        if valid is not None:
+            arrays["mask"] = valid.reshape(valid.shape + (1,) * mean.ndim)
+        plans.append(plan)
+        inputs.append(arrays)
+    with jax.named_scope(layer):
+        return sharded_like(moments, partial(_update, tuple(plans)), moments, inputs)
+
+
+def _common_batch_shape(leaves: list[Leaf]) -> Shape:
+    first = leaves[0]
+    for leaf in leaves:
+        if leaf.batch_shape != first.batch_shape:
+            raise leaf.check.error(
+                f"{leaf.check.name} has leading axes {leaf.batch_shape}, but {first.check.name} "
+                f"has {first.batch_shape}. They share one count, so keep separate moments for "
+                "leaves whose batches differ."
+            )
+    return first.batch_shape
+
+
+def _checked_mask(check: Checker, mask: ArrayLike, batch_shape: Shape) -> Array:
+    """Boolean, with the rank of the batch axes. It may come with more axes of size 1."""
+    shape, rank = check.array("mask", mask).shape, len(batch_shape)
+    leading, trailing = shape[:rank] or (1,) * rank, shape[rank:]
+    fits = len(leading) == rank and all(
+        m in (1, n) for m, n in zip(leading, batch_shape, strict=True)
+    )
+    if not fits or any(m != 1 for m in trailing):
+        raise check.error(
+            f"mask has shape {shape}, but must have the shape {batch_shape} of the leading axes, "
+            "in which any size may be 1. It leaves out whole examples, not single features."
+        )
+    return Checker(check.layer, jnp.zeros(shape)).mask(mask).reshape(leading)
+
+
+def _examples(plan: Plan, inputs: Arrays) -> Array:
+    """How many there are on all shards. As an integer: float32 would round a large batch's."""
+    shape = inputs["x"].shape[: len(plan.spec.reduced)]
+    if "mask" in inputs:
+        mask = inputs["mask"]
+        valid = jnp.broadcast_to(mask.reshape(mask.shape[: len(shape)]), shape)
+        examples = jnp.sum(valid, dtype=jnp.uint32)
+    else:
+        examples = jnp.asarray(math.prod(shape), jnp.uint32)
+    return examples if plan.sync is None else lax.psum(examples, plan.sync.axis_name)
+
+
+def _measure(plan: Plan, inputs: Arrays) -> Moments:
+    """One leaf's moments over all shards, in the shape and dtype of its state."""
+    local = run(ops.MOMENTS, plan.route, plan.spec, inputs, ("mean", "var"))
+    moments = Moments(count(plan.spec, inputs["x"], inputs.get("mask")), **local)
+    if plan.sync is not None:
+        moments, _ = merge_moments(plan.sync, moments)
+    return jax.tree.map(lambda a: a.squeeze(plan.spec.reduced).astype(plan.spec.dtype), moments)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _update(plans: tuple[Plan, ...], old: RunningMoments, inputs: list[Arrays]) -> RunningMoments:
+    old, inputs = lax.stop_gradient((old, inputs))
+    structure = jax.tree.structure(old.mean)
+
+    def totals(values: object, remainders: object) -> list[Total]:
+        return list(map(Total, jax.tree.leaves(values), jax.tree.leaves(remainders)))
+
+    def trees(totals: list[Total]) -> list[object]:
+        return [structure.unflatten(arrays) for arrays in zip(*totals, strict=True)]
+
+    means, variances = totals(old.mean, old.mean_remainder), totals(old.var, old.var_remainder)
+    for i, (plan, arrays) in enumerate(zip(plans, inputs, strict=True)):
+        size, batch = old.count.astype(plan.spec.dtype), _measure(plan, arrays)
+        means[i], variances[i] = absorb(size, means[i], variances[i], batch)
+    examples = _examples(plans[0], inputs[0])
+    total = add_integer(Total(old.count, old.count_remainder), examples)
+    (mean, mean_remainder), (var, var_remainder) = trees(means), trees(variances)
+    new = RunningMoments(mean, var, total.value, mean_remainder, var_remainder, total.remainder)
+
+    is_sound = examples > 0
+    for array in jax.tree.leaves((mean, var)):
+        is_sound &= jnp.all(jnp.isfinite(array))
+    return jax.tree.map(lambda a, b: jnp.where(is_sound, a.astype(b.dtype), b), new, old)

@@ -1,0 +1,38 @@
+"""A call of `RunningNorm`, in linen and NNX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnorm._backends.spec import Shape
+from jaxnorm._core.checks import Checker
+from jaxnorm._functional.running_moments import RunningMoments, init_moments
+from jaxnorm._functional.standardize import standardize
+from jaxnorm._functional.update_moments import update_moments
+from jaxnorm._modules.store import as_inexact, output_dtype
+
+
+def first_moments(shape: Shape) -> RunningMoments:
+    return init_moments(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def running_norm(
+    layer: Any, moments: RunningMoments, x: Array, mask: ArrayLike | None, *, update: bool
+) -> tuple[Array, RunningMoments]:
+    """`x` standardized, by moments that have first absorbed it if `update`, and those moments."""
+    dtype = output_dtype(layer.dtype, x, moments.mean)
+    check = Checker(type(layer).__name__, as_inexact(x, dtype))
+    features = check.axes("axis", layer.axis)
+    check.per_feature("the running mean", moments.mean, features)
+    last = tuple(range(-len(features), 0))  # where the functions want the features
+    x = jnp.moveaxis(check.x, features, last)
+    if mask is not None:
+        mask = jnp.moveaxis(check.mask(mask), features, last)
+    if update:
+        moments = update_moments(moments, x, mask=mask, axis_name=layer.axis_name)
+    x = x.astype(output_dtype(None, x, moments.mean))
+    y = standardize(x, moments, epsilon=layer.epsilon, clip=layer.clip)
+    return jnp.moveaxis(y, last, features).astype(dtype), moments

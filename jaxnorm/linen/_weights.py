@@ -1,0 +1,148 @@
+"""Wrappers that normalize the weights of a linen layer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from jaxnorm._backends.spec import EpsilonRule
+from jaxnorm._core.options import AxesLike, check_flag
+from jaxnorm._modules import weights
+
+# From a parameter's path, such as "Dense_0/kernel", and its value to the value that the layer sees.
+Change = Callable[[str, Array], Array]
+
+
+def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init: bool) -> Any:
+    """With `init`, the layer creates its parameters first, and stores the changed ones."""
+    layer = wrapper.layer_instance
+
+    def change_leaf(keys: Any, value: Any) -> Array:
+        path = jax.tree_util.keystr(keys[1:], simple=True, separator="/")  # less the collection
+        return change(f"{layer.name}/{path}", jnp.asarray(value))
+
+    def call(layer: Any) -> Any:
+        return layer(*args, **kwargs)
+
+    def change_all(variables: Any) -> Any:
+        return jax.tree.map_with_path(change_leaf, variables)
+
+    return nn.map_variables(call, "params", trans_in_fn=change_all, init=init)(layer)
+
+
+def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Array]) -> Change:
+    """Applies `formula` to the parameters that the filter picks, each with its own scale."""
+    words = wrapper.variable_filter
+    words = [words] if isinstance(words, str) else words
+
+    def change(path: str, kernel: Array) -> Array:
+        if words and not any(word in path for word in words):
+            return kernel
+        scale = None
+        if wrapper.use_scale:
+            shape = weights.scale_shape(wrapper, kernel)
+            scale = wrapper.param(f"{path}/scale", wrapper.scale_init, shape, wrapper.param_dtype)
+        return formula(wrapper, kernel, scale)
+
+    return change
+
+
+class WeightNorm(nn.WeightNorm):
+    """Runs a layer with `jaxnorm.weight_norm` of its kernels.
+
+    It has the options and the variables of `flax.linen.WeightNorm`. Unlike that, it sums
+    half-precision weights in float32.
+    """
+
+    @nn.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with these arguments."""
+        change = _with_scale(self, weights.normalized)
+        return _call_changed(self, change, args, kwargs, init=self.is_initializing())
+
+
+class SpectralNorm(nn.SpectralNorm):
+    """Runs a layer with `jaxnorm.spectral_norm` of each parameter that has two or more axes.
+
+    It has the options and the variables of `flax.linen.SpectralNorm`. Unlike that, it iterates in
+    float32 or wider, and recovers from a kernel that starts as zeros.
+    """
+
+    @nn.compact
+    def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with the other arguments.
+
+        Args:
+            *args: The layer's.
+            update_stats: Whether to store the iteration's `u` and `sigma`.
+            **kwargs: The layer's.
+        """
+        update = check_flag(type(self).__name__, "update_stats", update_stats)
+        collection, dtype = self.collection_name, self.param_dtype
+
+        def change(path: str, kernel: Array) -> Array:
+            if not weights.has_spectrum(self, kernel):
+                return kernel
+
+            def random_start() -> Array:
+                return jax.random.normal(self.make_rng("params"), (1, kernel.shape[-1]), dtype)
+
+            u = self.variable(collection, f"{path}/u", random_start)
+            sigma = self.variable(collection, f"{path}/sigma", jnp.ones, (), dtype)
+            new = weights.spectrally_normalized(self, kernel, u.value)
+            if update:
+                u.value, sigma.value = new.u, new.sigma
+            return new.kernel
+
+        return _call_changed(self, change, args, kwargs, init=self.is_initializing())
+
+
+class WeightStandardization(nn.Module):
+    """Runs a layer with `jaxnorm.standardize_weights` of its kernels.
+
+    The layer's variables are what they would be without the wrapper.
+
+    Attributes:
+        layer_instance: The layer.
+        epsilon: Keeps the divisor from zero.
+        epsilon_rule: How it does so: `"inside"`, `"max"` or `"outside"`.
+        fan_in: Whether to divide by the root of the fan-in too.
+        dtype: The dtype that the layer gets its kernels in, if not their own or the scale's.
+        param_dtype: The dtype of the scales.
+        use_scale: Whether each kernel gets a learned scale for each output feature.
+        scale_init: The scales' initializer.
+        feature_axes: The axis or axes of a kernel's output features.
+        variable_filter: A parameter is standardized if its path contains one of these strings.
+
+    Example:
+        ```python
+        import jax, jax.numpy as jnp
+        from flax import linen as nn
+        from jaxnorm.linen import WeightStandardization
+
+        layer, x = WeightStandardization(nn.Dense(2)), jnp.ones((1, 3))
+        assert jnp.allclose(layer.apply(layer.init(jax.random.key(0), x), x), 0, atol=1e-5)
+        ```
+    """
+
+    layer_instance: nn.Module
+    epsilon: float = 1e-5
+    epsilon_rule: EpsilonRule = "inside"
+    fan_in: bool = False
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    use_scale: bool = False
+    scale_init: Callable[..., Any] = nn.initializers.ones
+    feature_axes: AxesLike | None = -1
+    variable_filter: Iterable[str] | None = ("kernel",)
+
+    @nn.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with these arguments."""
+        if self.is_initializing():  # a plain call, so that the kernels are stored as drawn
+            self.layer_instance(*args, **kwargs)
+        change = _with_scale(self, weights.standardized)
+        return _call_changed(self, change, args, kwargs, init=False)

@@ -1,0 +1,178 @@
+"""Wrappers that normalize the weights of an NNX layer, and leave the stored ones as they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxnorm._backends.spec import EpsilonRule
+from jaxnorm._core.options import AxesLike, check_flag
+from jaxnorm._functional.lengths import check_rule
+from jaxnorm._modules import weights
+from jaxnorm._modules.options import as_tuples
+
+Path = tuple[Any, ...]
+_KERNELS = nnx.PathContains("kernel")
+
+
+def _parameters(layer: nnx.Module) -> dict[Path, Any]:
+    return dict(nnx.to_flat_state(nnx.state(layer, nnx.Param, graph=True)))
+
+
+def _call_with(layer: nnx.Module, values: dict[Path, Array], args: Any, kwargs: Any) -> Any:
+    """Calls a twin of `layer` that has these `values`, and shares every other variable."""
+    graphdef, state = nnx.split(layer, graph=True)
+    variables: dict[Path, Any] = dict(nnx.to_flat_state(state))
+    for path, value in values.items():
+        variables[path] = variables[path].replace(value)
+    twin: Any = nnx.merge(graphdef, nnx.from_flat_state(variables))
+    result = twin(*args, **kwargs)
+    after = nnx.to_flat_state(nnx.state(twin, graph=True))
+    if added := {path: variable for path, variable in after if path not in variables}:  # by sow
+        nnx.update(layer, nnx.from_flat_state(added))
+    return result
+
+
+def _entry(wrapper: Any, table: dict[Path, Any], path: Path) -> Any:
+    if path not in table:
+        raise ValueError(
+            f"{type(wrapper).__name__}: it has no variable for {path}, because the wrapped layer "
+            "gained that parameter later. Wrap the layer once it has all its parameters."
+        )
+    return table[path]
+
+
+def _kernels(wrapper: Any) -> dict[Path, Array]:
+    parameters = _parameters(wrapper.layer_instance)
+    return {path: p[...] for path, p in parameters.items() if wrapper.variable_filter(path, p)}
+
+
+def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
+    def scale(path: Path) -> Array | None:
+        return _entry(wrapper, wrapper.scales, path)[...] if wrapper.use_scale else None
+
+    return {path: formula(wrapper, k, scale(path)) for path, k in _kernels(wrapper).items()}
+
+
+class WeightNorm(nnx.WeightNorm):
+    """Runs a layer with `jaxnorm.weight_norm` of its kernels.
+
+    It has the options and the variables of `flax.nnx.WeightNorm`. Unlike that, it never
+    overwrites a kernel, and its `scales` are `Param`s in every version of Flax.
+
+    Example:
+        ```python
+        import jax.numpy as jnp
+        from flax import nnx
+        from jaxnorm.nnx import WeightNorm
+
+        rngs = nnx.Rngs(0)
+        layer = WeightNorm(nnx.Linear(3, 2, rngs=rngs), rngs=rngs)
+        assert jnp.allclose(jnp.linalg.norm(layer(jnp.eye(3)), axis=0), 1)
+        ```
+    """
+
+    def __init__(self, layer_instance: nnx.Module, **options: Any) -> None:
+        super().__init__(layer_instance, **options)
+        if self.scales is not None:  # Flax 0.12.8 makes bare arrays, which no optimizer trains
+            scales = self.scales.items()
+            self.scales = nnx.data(
+                {path: s if isinstance(s, nnx.Param) else nnx.Param(s) for path, s in scales}
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with these arguments."""
+        return _call_with(self.layer_instance, _changed(self, weights.normalized), args, kwargs)
+
+
+class SpectralNorm(nnx.SpectralNorm):
+    """Runs a layer with `jaxnorm.spectral_norm` of each parameter that has two or more axes.
+
+    It has the options and the variables of `flax.nnx.SpectralNorm`. Unlike that, it never
+    overwrites a kernel, so after `eval()` a call changes nothing.
+    """
+
+    def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
+        """Calls the wrapped layer.
+
+        Args:
+            x: Its input.
+            update_stats: Whether to store the iteration's `u` and `sigma`, if not as the mode says.
+            **kwargs: The layer's other arguments.
+        """
+        given = not self.use_running_average if update_stats is None else update_stats
+        update = check_flag(type(self).__name__, "update_stats", given)
+        kernels = {}
+        for path, parameter in _parameters(self.layer_instance).items():
+            if weights.has_spectrum(self, parameter[...]):
+                u, sigma = (_entry(self, self.batch_stats, (*path, n)) for n in ("u", "sigma"))
+                new = weights.spectrally_normalized(self, parameter[...], u[...])
+                kernels[path] = new.kernel
+                if update:
+                    u.set_value(new.u)
+                    sigma.set_value(new.sigma)
+        return _call_with(self.layer_instance, kernels, (x,), kwargs)
+
+    # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Receives the options of `nnx.view`.
+
+        Args:
+          use_running_average: Whether to leave `u` and `sigma` as they are.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+
+class WeightStandardization(nnx.Module):
+    """Runs a layer with `jaxnorm.standardize_weights` of its kernels, which it never overwrites.
+
+    Args:
+        layer_instance: The layer.
+        epsilon: Keeps the divisor from zero.
+        epsilon_rule: How it does so: `"inside"`, `"max"` or `"outside"`.
+        fan_in: Whether to divide by the root of the fan-in too.
+        dtype: The dtype that the layer gets its kernels in, if not their own or the scale's.
+        param_dtype: The dtype of the scales.
+        use_scale: Whether each kernel gets a learned scale for each output feature.
+        scale_init: The scales' initializer.
+        feature_axes: The axis or axes of a kernel's output features.
+        variable_filter: An NNX filter for the parameters to standardize.
+        rngs: Needed only with `use_scale`.
+    """
+
+    def __init__(
+        self,
+        layer_instance: nnx.Module,
+        *,
+        epsilon: float = 1e-5,
+        epsilon_rule: EpsilonRule = "inside",
+        fan_in: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        use_scale: bool = False,
+        scale_init: Callable[..., Any] = nnx.initializers.ones,
+        feature_axes: AxesLike | None = -1,
+        variable_filter: Any = _KERNELS,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        name = type(self).__name__
+        self.layer_instance = layer_instance
+        self.epsilon, self.epsilon_rule = epsilon, check_rule(name, epsilon_rule)
+        self.fan_in, self.use_scale = fan_in, use_scale
+        self.dtype, self.param_dtype = dtype, param_dtype
+        self.feature_axes = as_tuples(feature_axes)
+        self.variable_filter = nnx.filterlib.to_predicate(variable_filter)
+        scales = {}
+        for path, kernel in _kernels(self).items() if use_scale else ():
+            if rngs is None:
+                raise TypeError(f"{name}: use_scale=True needs rngs. Pass rngs=nnx.Rngs(0).")
+            shape = weights.scale_shape(self, kernel)
+            scales[path] = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
+        self.scales = nnx.data(scales if use_scale else None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with these arguments."""
+        return _call_with(self.layer_instance, _changed(self, weights.standardized), args, kwargs)
