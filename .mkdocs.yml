@@ -33,6 +33,8 @@ nav:
       - state.md
       - statistics.md
       - renorm.md
+      - weights.md
+      - moments.md
       - transforms.md
       - devices.md
   - Switching:

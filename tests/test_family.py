@@ -87,3 +87,27 @@ def test_masked_shards_pool_as_one_batch():
         (got.mean["x"][1], got.var["x"][1], got.count[1]), (values.mean(), values.var(), 28.0)
     )
     assert_close(jaxnorm.update_moments(start, batch), start, tolerance=0)
+
+
+def everything(w):
+    u = jaxnorm.spectral_norm(w, jnp.ones(16), steps=2)[0]
+    y = jaxnorm.standardize(w, jaxnorm.update_moments(jaxnorm.init_moments(jnp.ones(16)), w))
+    return (
+        jaxnorm.l2_normalize(w, epsilon_rule="max")
+        + jaxnorm.weight_norm(w)
+        + jaxnorm.standardize_weights(w, fan_in=True)
+        + u
+        + y
+    )
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_meshes_under_strict_promotion(kind):
+    grad = jax.jit(jax.grad(lambda w: jnp.sin(jax.checkpoint(everything)(w)).sum()))
+    expected = grad(X)
+    with (
+        jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        assert_close(grad(jax.device_put(X, jax.P("d"))), expected)

@@ -77,3 +77,29 @@ def assert_same_types(actual, expected):
         return jax.tree.map(lambda leaf: (leaf.shape, str(leaf.dtype)), tree)
 
     assert describe(actual) == describe(expected)
+
+
+def nested_layer(api, name, x):
+    """The first variables of a wrapper or of `RunningNorm`, and a training call of them."""
+    kind, is_running = getattr(OURS[api], name), name == "RunningNorm"
+    if api == "linen":
+        layer = kind(False) if is_running else kind(flax.linen.Dense(3))
+        call = {"update_stats": True} if name == "SpectralNorm" else {}
+        return layer.init(jax.random.key(0), x, **call), lambda v: layer.apply(
+            v, x, mutable="batch_stats", **call
+        )
+    rngs = nnx.Rngs(0)
+    graphdef, state = nnx.split(kind(4 if is_running else nnx.Linear(4, 3, rngs=rngs), rngs=rngs))
+
+    def apply(state):
+        layer = nnx.merge(graphdef, state, copy=True)
+        return layer(x), nnx.state(layer)
+
+    return state, apply
+
+
+def by_path(tree):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

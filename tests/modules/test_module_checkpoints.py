@@ -10,11 +10,16 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
 from flax import nnx
-from module_support import FLAX, OURS, Layer, assert_same_types, both_apis
+from module_support import FLAX, OURS, Layer, assert_same_types, both_apis, by_path, nested_layer
 from support import assert_close, draw
 
 X, TARGET = draw(0, (6, 5, 4), mean=1.0), draw(1, (6, 5, 4))
 SAVED = sorted(Path(__file__).with_name("saved").glob("*.json"))
+NESTED = [path for path in SAVED if "linen" in json.loads(path.read_text())]
+
+
+def array(record):
+    return np.array(record["values"], record["dtype"]) if "values" in record else record
 
 
 def linen_model(library):
@@ -90,11 +95,8 @@ def test_orbax_round_trip(api, tmp_path):
 
 
 @both_apis
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [p for p in SAVED if p not in NESTED], ids=lambda path: path.stem)
 def test_saved_variables_still_open(api, path):
-    def array(record):
-        return np.array(record["values"], record["dtype"]) if "values" in record else record
-
     saved = json.loads(path.read_text(), object_hook=array)
     layer = Layer(api, saved["layer"], saved["num_features"], **saved["options"])
     x, variables = saved["x"], saved["variables"]
@@ -104,5 +106,18 @@ def test_saved_variables_still_open(api, path):
 
 @both_apis
 def test_every_module_has_saved_variables(api):
-    modules = {name for name in OURS[api].__all__ if name.endswith(("Norm", "Renorm"))}
+    modules = {
+        name for name in OURS[api].__all__ if name.endswith(("Norm", "Renorm", "Standardization"))
+    }
     assert modules == {json.loads(path.read_text())["layer"] for path in SAVED}
+
+
+@both_apis
+@pytest.mark.parametrize("path", NESTED, ids=lambda path: path.stem)
+def test_saved_nested_variables_still_open(api, path):
+    saved = json.loads(path.read_text(), object_hook=array)
+    first, apply = nested_layer(api, saved["layer"], saved["x"])
+    variables = saved[api]["variables"]
+    assert_same_types(by_path(first), variables)
+    loaded = jax.tree.structure(first).unflatten(variables[name] for name in by_path(first))
+    assert_close(by_path(jax.jit(apply)(loaded)), saved[api]["results"], floor=1.0)
