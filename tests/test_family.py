@@ -111,3 +111,42 @@ def test_meshes_under_strict_promotion(kind):
         jax.numpy_rank_promotion("raise"),
     ):
         assert_close(grad(jax.device_put(X, jax.P("d"))), expected)
+
+
+def test_against_pytorch():
+    torch = pytest.importorskip("torch")
+    dy = draw(1, X.shape)
+
+    def check(ours, y, leaf):
+        (grad,) = torch.autograd.grad(y, leaf, torch.tensor(np.array(dy)))
+        assert_close(with_grads(ours, dy, X), (y.detach().numpy(), grad.numpy()))
+
+    def linear():
+        layer = torch.nn.Linear(16, 4)
+        layer.weight.data = torch.tensor(np.array(X))
+        return layer
+
+    torch.manual_seed(0)
+    x, wrap = linear().weight, torch.nn.utils.parametrizations
+    check(
+        lambda x: jaxnorm.l2_normalize(x, epsilon_rule="max"), torch.nn.functional.normalize(x), x
+    )
+    layer = wrap.weight_norm(linear())
+    scale = layer.parametrizations.weight.original0.detach().numpy()[:, 0]
+    check(
+        lambda w: jaxnorm.weight_norm(w, scale, axis=0),
+        layer.weight,
+        layer.parametrizations.weight.original1,
+    )
+    layer = wrap.spectral_norm(linear()).eval()
+    u = layer.parametrizations.weight[0]._u.numpy()
+    check(
+        lambda w: jaxnorm.spectral_norm(w, u, axis=0, steps=0)[0],
+        layer.weight,
+        layer.parametrizations.weight.original,
+    )
+
+
+def test_export_of_a_mapped_call():
+    function, stack = jax.jit(jax.vmap(everything)), draw(3, (2, 4, 16))
+    assert_close(jax.export.export(function)(stack).call(stack), jax.lax.map(everything, stack))

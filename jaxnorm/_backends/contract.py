@@ -35,7 +35,7 @@ class Support:
     optional_operands: Collection[str]
     activations: Collection[Activation | None]
     dtypes: Collection[str]
-    epsilon_rules: Collection[EpsilonRule] = ("inside",)
+    epsilon_rules: tuple[EpsilonRule, ...] = ("inside",)
 
     def refusal(self, call: Call) -> Refusal | None:
         if call.op not in self.operations:

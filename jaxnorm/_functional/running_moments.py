@@ -107,6 +107,7 @@ def check_moments(layer: str, moments: Any) -> RunningMoments:
 
 def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list[Leaf]:
     """The leaves of `data` that have moments, in the order of the leaves of `moments.mean`."""
+    structure: Any
     named, structure = jax.tree.flatten_with_path(data)
     try:
         means = structure.flatten_up_to(moments.mean)

@@ -17,6 +17,7 @@ Formula = Callable[[Array, Array, Array], Array]  # of a leaf, its mean and its 
 def _map(layer: str, name: str, data: Any, moments: Any, epsilon: float, formula: Formula) -> Any:
     moments = check_moments(layer, moments)
     epsilon = check_scalar(layer, "epsilon", epsilon, low=0)
+    structure: Any
     results, structure = jax.tree.flatten(data)
     means, variances = jax.tree.leaves(moments.mean), jax.tree.leaves(moments.var)
     for leaf, mean, var in zip(match(layer, name, data, moments), means, variances, strict=True):

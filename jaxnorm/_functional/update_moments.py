@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +123,7 @@ def _measure(plan: Plan, inputs: Arrays) -> Moments:
 @partial(jax.jit, static_argnums=0, inline=True)
 def _update(plans: tuple[Plan, ...], old: RunningMoments, inputs: list[Arrays]) -> RunningMoments:
     old, inputs = lax.stop_gradient((old, inputs))
-    structure = jax.tree.structure(old.mean)
+    structure: Any = jax.tree.structure(old.mean)
 
     def totals(values: object, remainders: object) -> list[Total]:
         return list(map(Total, jax.tree.leaves(values), jax.tree.leaves(remainders)))
