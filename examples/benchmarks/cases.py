@@ -30,7 +30,6 @@ class Case(NamedTuple):
 ROWS = [(512, 768), (4096, 768), (1024, 4096), (16384, 128)]
 STANDARD = [
     *(Case(layer, shape) for layer in ("layer", "rms") for shape in ROWS),
-    *(Case(f"l2 {rule}", (4096, 768)) for rule in ("inside", "max", "outside")),
     Case("batch", (256, 2048)),
     Case("batch", (32, 56, 56, 64)),
     Case("batch", (32, 14, 14, 256)),
@@ -42,6 +41,8 @@ STANDARD = [
     Case("instance", (8, 64, 64, 64)),
     Case("lrn", (32, 27, 27, 96)),
     Case("lrn", (32, 96, 27, 27), 1),
+    Case("vmap of layer", (4096, 768)),
+    *(Case(f"l2 {rule}", (4096, 768)) for rule in ("inside", "max", "outside")),
 ]
 AWKWARD = [
     *(
@@ -58,7 +59,15 @@ AWKWARD = [
 ]
 
 
+def by_row(layer: Layer) -> Layer:
+    """As Equinox models are written: for one example, and mapped with shared parameters."""
+    return jax.vmap(layer, (0, None, None, None), (0, None))
+
+
 def ours(case: Case) -> Layer:
+    if case.layer == "vmap of layer":
+        return by_row(ours(case._replace(layer="layer")))
+
     def layer(x: Array, scale: Array, bias: Array, stats: jaxnorm.RunningStats) -> Any:
         if case.layer == "batch":
             return jaxnorm.batch_norm(x, scale, bias, stats, training=True, axis=case.axis)
@@ -104,13 +113,14 @@ def _plain_l2(x: Array, axis: int, rule: str) -> Array:
     if rule == "inside":
         return (wide * lax.rsqrt(squares + 1e-12)).astype(x.dtype)
     length = jnp.sqrt(squares)
-    return (wide / (jnp.maximum(length, 1e-12) if rule == "max" else length + 1e-12)).astype(
-        x.dtype
-    )
+    divisor = jnp.maximum(length, 1e-12) if rule == "max" else length + 1e-12
+    return (wide / divisor).astype(x.dtype)
 
 
 def flax(case: Case) -> Layer:
     """Flax's layer with its defaults, or plain jax.numpy where Flax has none."""
+    if case.layer == "vmap of layer":
+        return by_row(flax(case._replace(layer="layer")))
 
     def layer(x: Array, scale: Array, bias: Array, stats: jaxnorm.RunningStats) -> Any:
         axis, variables = case.axis, {"params": {"scale": scale, "bias": bias}}
@@ -140,7 +150,7 @@ def flax(case: Case) -> Layer:
 
 def with_gradient(layer: Layer) -> Callable[..., Any]:
     def step(dy: Array, x: Array, scale: Array, bias: Array, stats: Any) -> Any:
-        y, pull, stats = jax.vjp(partial(layer, stats=stats), x, scale, bias, has_aux=True)
+        y, pull, stats = jax.vjp(lambda *args: layer(*args, stats), x, scale, bias, has_aux=True)
         y, dy = lax.optimization_barrier((y, dy))  # a network has no dy until y is done
         return y, stats, pull(dy)
 

@@ -13,7 +13,7 @@ def contender(
     case: Case, x: jax.Array, dy: jax.Array, backward: bool, compiled: bool
 ) -> Callable[[], object] | None:
     """A call on the same values, in the same memory layout. `None` if PyTorch lacks the layer."""
-    if case.layer == "renorm":
+    if case.layer in ("renorm", "vmap of layer"):
         return None
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
     dtype, channels = getattr(torch, x.dtype.name), x.shape[case.axis]

@@ -3,7 +3,7 @@
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,8 +28,13 @@ def tally_name(pooled: bool) -> str:
     return POOLED if pooled else AVERAGED
 
 
+def is_batch_norm(names: Collection[Hashable]) -> bool:
+    """By the names of a layer's statistics. `RunningNorm` has a mean and a variance too."""
+    return all(name in names for name in MOMENTS) and "mean_remainder" not in names
+
+
 def has_moments(owner: Any) -> bool:
-    return all(isinstance(members(owner).get(name), nnx.BatchStat) for name in MOMENTS)
+    return is_batch_norm([n for n, v in members(owner).items() if isinstance(v, nnx.BatchStat)])
 
 
 def carrying_tallies(pooled: bool) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
-from jaxnorm._modules.recalibration import MOMENTS, Layers, carrying_tallies, recalibrated
+from jaxnorm._modules.recalibration import MOMENTS, Layers, carrying_tallies, is_batch_norm, recalibrated
 
 
 def recalibrate(
@@ -52,7 +52,10 @@ def recalibrate(
         ```
     """
     stats = flatten_dict(nn.unbox(variables.get("batch_stats", {})))
-    paths = [key[:-1] for key in stats if key[-1] == "mean" and (*key[:-1], "var") in stats]
+    names: dict[Any, list[str]] = {}
+    for *path, name in stats:
+        names.setdefault(tuple(path), []).append(name)
+    paths = [path for path in names if is_batch_norm(names[path])]
     rngs = call_kwargs.pop("rngs", None)
 
     @jax.jit

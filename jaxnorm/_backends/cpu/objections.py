@@ -4,8 +4,10 @@ from jaxnorm._backends.cpu.views import SHORTEST_RUN, View, lrn_sizes
 from jaxnorm._backends.operations import Call
 from jaxnorm._backends.spec import WindowSpec
 
-_SMALL = 4096
+# A call costs a microsecond or two, and stops XLA from compiling a small loop as one function.
+_FEWEST_VALUES = {"rows": 1024, "columns": 4096, "channels": 4096, "lrn": 1024}
 _SHORTEST_LRN_RUN = 16
+_TOO_SMALL = "XLA is faster on so few values"
 
 
 def _to_short_runs(run: int, shortest: int) -> str | None:
@@ -13,8 +15,8 @@ def _to_short_runs(run: int, shortest: int) -> str | None:
 
 
 def to_norm(call: Call, view: View) -> str | None:
-    if call.x.size <= _SMALL:
-        return None
+    if call.x.size < _FEWEST_VALUES[view.kernel]:
+        return _TOO_SMALL
     if view.kernel != "channels":
         return _to_short_runs(view.sizes[-1], SHORTEST_RUN)
     _, _, before, groups, width, after = view.sizes
@@ -28,6 +30,6 @@ def to_norm(call: Call, view: View) -> str | None:
 def to_lrn(call: Call) -> str | None:
     assert isinstance(call.spec, WindowSpec)
     _, channels, inner = lrn_sizes(call.spec, call.x.shape)
-    if call.x.size <= _SMALL:
-        return None
+    if call.x.size < _FEWEST_VALUES["lrn"]:
+        return _TOO_SMALL
     return _to_short_runs(channels if inner == 1 else inner, _SHORTEST_LRN_RUN)
