@@ -33,7 +33,7 @@ int main(int, char** argument) {
     const auto dtype = Dtype(int(number()));
     const Index size = number();
     const bool is_result = number();
-    const Index bytes = size * (dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2);
+    const Index bytes = size * bytes_of(dtype);
     char* const data = (is_result ? results : operands).emplace_back(bytes).data();
     if (!is_result && !std::fread(data, bytes, 1, stdin)) return 1;
     call.add({name, data, dtype, size, is_result, false});

@@ -12,7 +12,7 @@ execute_process(
 
 # The slowest to compile come first.
 set(KERNELS src/sweeps.cc src/rows_backward.cc src/rows_forward.cc src/columns.cc src/lrn.cc
-            src/channels.cc src/call.cc src/threads.cc)
+            src/channels.cc src/call.cc src/pages.cc src/threads.cc)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -40,9 +40,11 @@ function(add_kernels isa)
   install(TARGETS ${isa} DESTINATION jaxnorm/_backends/cpu)
 endfunction()
 
-add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(baseline -DJAXNORM_FEW_LOOPS)  # so few processors need it that build time comes first
+else()
+  add_kernels(baseline)
 endif()
 
 if(JAXNORM_REPLAY)

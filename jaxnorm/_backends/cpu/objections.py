@@ -5,7 +5,7 @@ from jaxnorm._backends.operations import Call
 from jaxnorm._backends.spec import WindowSpec
 
 # A call costs a microsecond or two, and stops XLA from compiling a small loop as one function.
-_FEWEST_VALUES = {"rows": 1024, "columns": 4096, "channels": 4096, "lrn": 1024}
+_FEWEST_VALUES = {"rows": 512, "columns": 4096, "channels": 4096, "lrn": 1024}
 _SHORTEST_LRN_RUN = 16
 _TOO_SMALL = "XLA is faster on so few values"
 

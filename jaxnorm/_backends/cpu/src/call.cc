@@ -3,38 +3,33 @@
 #include <stdexcept>
 #include <string>
 
+#include "pages.h"
+
 namespace jaxnorm {
 
 // A call whose large buffers add up to this much would flush a typical last-level cache anyway.
 constexpr Index kStreamingBytes = 18 << 20;
 
-void require(bool condition, std::string_view subject, const char* complaint) {
-  if (!condition) throw std::invalid_argument(std::string(subject) + " " + complaint);
+void fail(std::string_view subject, const char* complaint) {
+  throw std::invalid_argument(std::string(subject) + " " + complaint);
 }
 
 void Call::add(const Buffer& buffer) {
-  require(buffer_count_ < buffers_.size(), buffer.name, "is one buffer too many");
+  require(buffer_count_ < buffers_.size(), buffer.name.text, "is one buffer too many");
   buffers_[buffer_count_++] = buffer;
 }
 
-const Buffer* Call::find(std::string_view name) const {
-  for (size_t i = 0; i < buffer_count_; ++i) {
-    if (buffers_[i].name == name) return &buffers_[i];
-  }
-  return nullptr;
-}
-
-const Buffer& Call::get(std::string_view name) const {
+const Buffer& Call::get(const Name& name) const {
   const Buffer* const buffer = find(name);
-  require(buffer, name, "is missing");
+  require(buffer, name.text, "is missing");
   return *buffer;
 }
 
-void* Call::take(std::string_view name, Dtype dtype, Index size, bool is_result) const {
+void* Call::take(const Name& name, Dtype dtype, Index size, bool is_result) const {
   const Buffer& buffer = get(name);
-  require(buffer.is_result == is_result, name, is_result ? "is not a result" : "is not an operand");
-  require(buffer.dtype == dtype, name, "has the wrong dtype");
-  require(buffer.size == size, name, "has the wrong size");
+  require(buffer.is_result == is_result, name.text, is_result ? "is not a result" : "is not an operand");
+  require(buffer.dtype == dtype, name.text, "has the wrong dtype");
+  require(buffer.size == size, name.text, "has the wrong size");
   buffer.is_used = true;
   return buffer.data;
 }
@@ -46,7 +41,14 @@ void Call::require_operation(std::initializer_list<Operation> known) const {
 
 void Call::require_all_used() const {
   for (size_t i = 0; i < buffer_count_; ++i) {
-    require(buffers_[i].is_used, buffers_[i].name, "is a buffer that the kernel did not use");
+    require(buffers_[i].is_used, buffers_[i].name.text, "is a buffer that the kernel did not use");
+  }
+}
+
+void Call::claim_result_pages() const {
+  for (size_t i = 0; i < buffer_count_; ++i) {
+    const Buffer& buffer = buffers_[i];
+    if (buffer.is_result) claim_pages(buffer.data, buffer.size * bytes_of(buffer.dtype), threads);
   }
 }
 

@@ -30,14 +30,21 @@ enum class Activation { kNone, kRelu, kSilu };
 enum class EpsilonRule { kInside, kMax, kOutside };
 enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
+constexpr Index bytes_of(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
 template <class T>
 constexpr Dtype kDtype = std::is_same_v<T, Float16>                    ? Dtype::kFloat16
                          : std::is_same_v<T, BFloat16> || kIsPaired<T> ? Dtype::kBFloat16
                          : std::is_same_v<T, float>                    ? Dtype::kFloat32
                                                                        : Dtype::kFloat64;
 
-// Throws std::invalid_argument unless the condition holds.
-void require(bool condition, std::string_view subject, const char* complaint);
+// Throws std::invalid_argument.
+[[noreturn]] void fail(std::string_view subject, const char* complaint);
+inline void require(bool condition, std::string_view subject, const char* complaint) {
+  if (!condition) fail(subject, complaint);
+}
 
 struct NormOptions {
   double epsilon;
@@ -51,8 +58,26 @@ struct WindowOptions {
   double k, alpha, beta;
 };
 
+// A name that compares in one step, by its length and its first eight letters. A small call looks
+// up so many that comparing them as text would take longer than its arithmetic.
+struct Name {
+  constexpr Name() = default;
+  constexpr Name(const char* literal) : Name(std::string_view(literal)) {}
+  constexpr Name(std::string_view text) : text(text) {
+    for (size_t i = 0; i < text.size() && i < sizeof key; ++i) key = key << 8 | uint8_t(text[i]);
+  }
+
+  bool operator==(const Name& other) const {
+    return key == other.key && text.size() == other.text.size() &&
+           (text.size() <= sizeof key || text == other.text);
+  }
+
+  std::string_view text;
+  uint64_t key = 0;
+};
+
 struct Buffer {
-  std::string_view name;
+  Name name;
   void* data;
   Dtype dtype;
   Index size;
@@ -79,43 +104,44 @@ class Call {
   Threads threads;
 
   void add(const Buffer& buffer);
-  bool has(std::string_view name) const { return find(name); }
-  const Buffer& get(std::string_view name) const;
+  bool has(const Name& name) const { return find(name); }
+  const Buffer& get(const Name& name) const;
   void require_operation(std::initializer_list<Operation> known) const;
   void require_all_used() const;
+  void claim_result_pages() const;
 
   template <class T>
-  const T* input(std::string_view name, Index size) const {
+  const T* input(const Name& name, Index size) const {
     return static_cast<const T*>(take(name, kDtype<T>, size, false));
   }
   template <class T>
-  T* result(std::string_view name, Index size) const {
+  T* result(const Name& name, Index size) const {
     return static_cast<T*>(take(name, kDtype<T>, size, true));
   }
 
   // These three give null for a buffer that the call lacks.
   template <class T>
-  const T* optional_input(std::string_view name, Index size) const {
+  const T* optional_input(const Name& name, Index size) const {
     return has(name) ? input<T>(name, size) : nullptr;
   }
   template <class T>
-  T* optional_result(std::string_view name, Index size) const {
+  T* optional_result(const Name& name, Index size) const {
     return has(name) ? result<T>(name, size) : nullptr;
   }
   template <class T>
-  Sink<T> optional_sink(std::string_view name, Index run) const {
+  Sink<T> optional_sink(const Name& name, Index run) const {
     return has(name) ? sink<T>(name, run) : Sink<T>{};
   }
 
   // A result of the size of x, written in runs whose starts and lengths are multiples of `run`.
   template <class T>
-  Sink<T> sink(std::string_view name, Index run) const {
+  Sink<T> sink(const Name& name, Index run) const {
     T* const start = result<T>(name, values);
     return {start, should_stream(start, run, sizeof(T))};
   }
 
   template <class T>
-  Parameter<T> parameter(std::string_view name, Index problems, Index size) const {
+  Parameter<T> parameter(const Name& name, Index problems, Index size) const {
     if (get(name).size == size) return {input<T>(name, size), 0};
     return {input<T>(name, problems * size), size};
   }
@@ -147,8 +173,13 @@ class Call {
   }
 
  private:
-  const Buffer* find(std::string_view name) const;
-  void* take(std::string_view name, Dtype dtype, Index size, bool is_result) const;
+  const Buffer* find(const Name& name) const {
+    for (size_t i = 0; i < buffer_count_; ++i) {
+      if (buffers_[i].name == name) return &buffers_[i];
+    }
+    return nullptr;
+  }
+  void* take(const Name& name, Dtype dtype, Index size, bool is_result) const;
   bool should_stream(const void* start, Index run, Index value_bytes) const;
 
   std::array<Buffer, 16> buffers_;

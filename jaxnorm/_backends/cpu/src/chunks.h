@@ -35,7 +35,7 @@ struct Chunks {
 template <class T>
 class ParameterGrad {
  public:
-  ParameterGrad(const Call& call, std::string_view name, const Chunks& chunks, Index width)
+  ParameterGrad(const Call& call, const Name& name, const Chunks& chunks, Index width)
       : chunks_(chunks),
         width_(width),
         result_(call.optional_result<T>(name, chunks.problems * width)),

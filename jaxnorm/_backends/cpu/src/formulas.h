@@ -71,7 +71,7 @@ struct Padding {
 };
 
 // How much of what is optional a loop is compiled for. The last asks about it as it runs.
-enum class Extras { kNone, kRelu, kAny };
+enum class Extras { kNone, kRelu, kSilu, kAny };
 
 // The skip and the activation. Arrays are taken at the cursor, `offset` values after their start.
 template <Extras E, class Out>
@@ -101,8 +101,8 @@ struct Ending {
   }
 
   bool is(Activation which) const {
-    return E == Extras::kAny ? activation == which
-                             : E == Extras::kRelu && which == Activation::kRelu;
+    if (E == Extras::kAny) return activation == which;
+    return E == (which == Activation::kRelu ? Extras::kRelu : Extras::kSilu);
   }
 
   Activation activation = Activation::kNone;
@@ -111,7 +111,8 @@ struct Ending {
 
 // The least that the loops of a call must be compiled for.
 inline Extras extras_of(const Call& call) {
-  if (call.has("mask") || call.norm.activation == Activation::kSilu) return Extras::kAny;
+  if (call.has("mask")) return Extras::kAny;
+  if (call.norm.activation == Activation::kSilu) return Extras::kSilu;
   if (call.norm.activation == Activation::kRelu) return Extras::kRelu;
   return call.has("skip") || call.has("dskip") ? Extras::kAny : Extras::kNone;
 }

@@ -20,7 +20,7 @@ struct Kernel {
 };
 
 template <class T>
-using Named = std::pair<std::string_view, T>;
+using Named = std::pair<Name, T>;
 
 constexpr Named<Kernel> kKernels[] = {{"rows", {4, run_rows}},
                                       {"columns", {4, run_columns}},
@@ -44,6 +44,9 @@ class Attributes {
  public:
   explicit Attributes(ffi::Dictionary given) : given_(given) {}
 
+  bool are_left() const { return taken_ < given_.size(); }
+  bool has(std::string_view name) const { return are_left() && given_.contains(name); }
+
   template <class T>
   T take(std::string_view name) {
     const auto value = given_.get<T>(name);
@@ -54,15 +57,11 @@ class Attributes {
 
   template <class T, size_t N>
   T choose(std::string_view name, const Named<T> (&known)[N]) {
-    const auto text = take<std::string_view>(name);
+    const Name text = take<std::string_view>(name);
     const auto* match = std::find_if(known, known + N, [&](auto& k) { return k.first == text; });
     require(match != known + N, name, "has an unknown value");
     return match->second;
   }
-
-  bool has(std::string_view name) const { return given_.contains(name); }
-
-  void require_all_taken() const { require(taken_ == given_.size(), "an attribute", "is unknown"); }
 
  private:
   ffi::Dictionary given_;
@@ -82,7 +81,7 @@ Dtype dtype_of(std::string_view name, ffi::AnyBuffer buffer) {
 void add_buffers(Call& call, ffi::RemainingArgs args, ffi::RemainingRets results,
                  std::string_view names) {
   const auto add = [&](ffi::AnyBuffer buffer, bool is_result) {
-    const std::string_view name = names.substr(0, names.find(' '));
+    const std::string_view name = names.substr(0, std::find(names.begin(), names.end(), ' ') - names.begin());
     names.remove_prefix(std::min(names.size(), name.size() + 1));
     call.add({name, buffer.untyped_data(), dtype_of(name, buffer), Index(buffer.element_count()),
               is_result, false});
@@ -127,11 +126,12 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   if (kernel.run == run_rows && attributes.has("epsilon_rule")) {
     call.norm.epsilon_rule = attributes.choose("epsilon_rule", kEpsilonRules);
   }
-  attributes.require_all_taken();
+  require(!attributes.are_left(), "an attribute", "is unknown");
   call.threads = {1, [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
   if (call.values >= 2 * kValuesPerThread) {
     call.threads.count = std::clamp<Index>(pool.num_threads(), 1, call.values / kValuesPerThread);
   }
+  call.claim_result_pages();
   kernel.run(call);
   call.require_all_used();
   return ffi::Error::Success();

@@ -43,6 +43,7 @@ struct Rows {
   bool centers() const { return kAny ? options.center : Kind == RowKind::kLayer; }
   bool has_bias() const { return kAny ? bias.data != nullptr : Kind == RowKind::kLayer; }
   bool is_padding(Index row) const { return kAny && mask && mask[row] == 0; }
+  Index group_of(Index row) const { return groups == 1 ? 0 : row % groups; }
   Index next_group(Index group) const { return group + 1 == groups ? 0 : group + 1; }
 
   V centred(V values, T mean) const { return Kind == RowKind::kRms ? values : values - mean; }

@@ -5,6 +5,15 @@
 namespace jaxnorm {
 namespace {
 
+#ifdef JAXNORM_FEW_LOOPS
+constexpr bool kActivationLoops = false;
+#else
+constexpr bool kActivationLoops = true;
+#endif
+
+template <Extras E>
+using Constant = std::integral_constant<Extras, E>;
+
 // The arrays, and the formulas for one vector of them. Loops take a copy, which no store can alias.
 template <class In, class Out, Extras E>
 struct Formulas {
@@ -20,15 +29,29 @@ struct Formulas {
       y = call.sink<Out>("y", tiling.common_run());
     } else if (op != Operation::kMoments) {
       dy = call.input<Out>("dy", call.values);
-      if (op != Operation::kInputGrad) dskip = call.optional_result<Out>("dskip", call.values);
+      if (op != Operation::kInputGrad) dz = call.optional_result<Out>("dskip", call.values);
       if (op != Operation::kSums) dx = call.optional_sink<In>("dx", tiling.common_run());
+      plan_reuse(op, tiling);
     }
   }
 
-  // The same arrays, with another's dskip for dy.
+  // If the first sweep stores dz exactly, the second need not read the skip or take an exponential.
+  void plan_reuse(Operation op, const Tiling& tiling) {
+    constexpr bool kFullWidth = std::is_same_v<In, Wide<In>> && std::is_same_v<In, Out>;
+    if constexpr (E == Extras::kSilu && kFullWidth) {
+      // dx can hold it meanwhile, unless a run's last vector overlaps the one before.
+      if (!dz && op == Operation::kBackward && tiling.common_run() % kLanes<In> == 0) {
+        dz = dx.data;
+        dx.streaming = false;
+      }
+    }
+    reuses_dz = dz && (E == Extras::kRelu || kFullWidth);
+  }
+
+  // The same arrays, with another's dz for dy.
   template <Extras Other>
   explicit Formulas(const Formulas<In, Out, Other>& other)
-      : is_masked(false), ahead(other.ahead), x(other.x), dy(other.dskip), dx(other.dx) {}
+      : is_masked(false), ahead(other.ahead), x(other.x), dy(other.dz), dx(other.dx) {}
 
   bool has_mask() const { return E == Extras::kAny && is_masked; }
 
@@ -53,11 +76,18 @@ struct Formulas {
   }
 
   template <class Cursor, class Valid>
+  Terms<V> keep_dz_and_h(Cursor at, Index i, const V* k, Valid valid) const {
+    const Terms<V> terms = dz_and_h(at, i, k, valid);
+    if (E != Extras::kNone && dz) at.store(dz + i, terms.u);
+    return terms;
+  }
+
+  template <class Cursor, class Valid>
   void write_dx(Cursor at, Index i, const V* k, Valid valid) const {
-    const auto [dz, h] = dz_and_h(at, i, k, valid);
-    V flow = h * k[kSlope] + k[kOffset];
+    const Terms<V> terms = dz_and_h(at, i, k, valid);
+    V flow = terms.v * k[kSlope] + k[kOffset];
     if (has_mask()) flow = valid() != 0 ? flow : V{};
-    V grad = dz * k[kGain] + flow;
+    V grad = terms.u * k[kGain] + flow;
     if (has_mask()) grad = Padding(at.load(x + i), valid()).clean(grad);
     at.store(dx + i, grad);
   }
@@ -67,7 +97,8 @@ struct Formulas {
   Index ahead;
   const In* x;
   const Out* dy = nullptr;
-  Out* dskip = nullptr;
+  Out* dz = nullptr;  // where the first sweep stores it, if anywhere: usually dskip
+  bool reuses_dz = false;
   Sink<Out> y{};
   Sink<In> dx{};
 };
@@ -80,8 +111,8 @@ void map_dx(const Walker& walker, Tile<T> tile, Table<T> table, const Formulas& 
 template <class In, class Out, Extras E>
 class TypedSweeps final : public Sweeps<Wide<In>> {
   using T = Wide<In>;
-  // Loops that ask about their extras as they run are long enough as they are.
-  static constexpr int kTogether = E == Extras::kAny ? 1 : kLinesTogether;
+  // The other loops are long enough as they are.
+  static constexpr int kTogether = E <= Extras::kRelu ? kLinesTogether : E == Extras::kSilu ? 2 : 1;
 
  public:
   TypedSweeps(const Call& call, const Tiling& tiling, const Scratch<T>& lines)
@@ -106,26 +137,20 @@ class TypedSweeps final : public Sweeps<Wide<In>> {
   }
 
   void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const override {
+    const auto terms = [f = formulas_](auto... place) { return f.keep_dz_and_h(place...); };
     with_walker<kTogether>(worker, [&](auto walker) {
-      walker.template reduce<kRstd + 1>(tile, table, sums,
-                                        [f = formulas_](auto at, Index i, auto* k, auto valid) {
-                                          const auto terms = f.dz_and_h(at, i, k, valid);
-                                          if (E != Extras::kNone && f.dskip)
-                                            at.store(f.dskip + i, terms.u);
-                                          return terms;
-                                        });
+      walker.template reduce<kRstd + 1>(tile, table, sums, terms);
     });
   }
 
   void write_dx(Tile<T> tile, Table<T> table, Index worker) const override {
-    with_walker<kTogether>(worker, [&](auto walker) {
-      if constexpr (E == Extras::kRelu) {
-        // After a ReLU dskip is exactly dz, so one array is read in place of two.
-        if (formulas_.dskip)
-          return map_dx(walker, tile, table, Formulas<In, Out, Extras::kNone>(formulas_));
+    if constexpr (E == Extras::kRelu || E == Extras::kSilu) {
+      if (formulas_.reuses_dz) {
+        const Formulas<In, Out, Extras::kNone> plain(formulas_);
+        return with_walker<kLinesTogether>(worker, [&](auto walker) { map_dx(walker, tile, table, plain); });
       }
-      map_dx(walker, tile, table, formulas_);
-    });
+    }
+    with_walker<kTogether>(worker, [&](auto walker) { map_dx(walker, tile, table, formulas_); });
   }
 
  private:
@@ -149,22 +174,23 @@ std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
                                        const Scratch<T>& lines) {
   std::unique_ptr<Sweeps<T>> sweeps;
   const Extras extras = extras_of(call);
-  call.with_types(tiling.common_run() % kPair == 0 && !tiling.is_masked, [&](auto x, auto y) {
+  const bool has_own_loops = extras == Extras::kNone || (extras != Extras::kAny && kActivationLoops);
+  call.with_types(tiling.common_run() % kPair == 0 && has_own_loops, [&](auto x, auto y) {
     using In = decltype(x);
     using Out = decltype(y);
-    if constexpr (std::is_same_v<Wide<In>, T>) {
-      // Only the usual dtypes repay the time that a third set of loops takes to compile.
-      constexpr bool kUsual =
-          kIsPaired<In> || (std::is_same_v<In, float> && std::is_same_v<Out, float>);
-      constexpr Extras kForRelu = kUsual ? Extras::kRelu : Extras::kAny;
-      if (extras == Extras::kNone) {
-        sweeps = std::make_unique<TypedSweeps<In, Out, Extras::kNone>>(call, tiling, lines);
-      } else if (extras == Extras::kRelu) {
-        sweeps = std::make_unique<TypedSweeps<In, Out, kForRelu>>(call, tiling, lines);
-      } else {
-        sweeps = std::make_unique<TypedSweeps<In, Out, Extras::kAny>>(call, tiling, lines);
+    const auto make = [&](auto kind) {
+      if constexpr (std::is_same_v<Wide<In>, T>) {
+        sweeps = std::make_unique<TypedSweeps<In, Out, decltype(kind)::value>>(call, tiling, lines);
       }
+    };
+    if (extras == Extras::kNone) return make(Constant<Extras::kNone>{});
+    // Only the usual dtypes repay the time that more loops take to compile.
+    constexpr bool kUsual = kIsPaired<In> || (std::is_same_v<In, float> && std::is_same_v<Out, float>);
+    if constexpr (kUsual && kActivationLoops) {
+      if (extras == Extras::kRelu) return make(Constant<Extras::kRelu>{});
+      if (extras == Extras::kSilu) return make(Constant<Extras::kSilu>{});
     }
+    if constexpr (!kIsPaired<In>) make(Constant<Extras::kAny>{});
   });
   return sweeps;
 }
