@@ -96,6 +96,45 @@ EVALUATED = {
 }
 
 
+def _unit(x, axes):
+    return x / jnp.sqrt((x * x).sum(axes, keepdims=True) + 1e-12)
+
+
+def _spectral(x, scale, bias):
+    matrix = x.reshape(-1, CHANNELS)
+    v = lax.stop_gradient(_unit(matrix @ scale, 0))
+    return x / (v @ matrix @ lax.stop_gradient(_unit(v @ matrix, 0)))
+
+
+def _running(x, scale, bias):
+    moments = jaxnorm.update_moments(jaxnorm.init_moments(scale), x)
+    return jaxnorm.standardize(x, moments)
+
+
+def _plain_running(x, scale, bias):
+    mean, var = lax.stop_gradient((x.mean((0, 1)), x.var((0, 1))))
+    return (x - mean) / jnp.sqrt(var + 1e-8)
+
+
+# Ours and its twin, for the rest of the family. `x` stands in for a kernel.
+FAMILY = {
+    "l2": (
+        lambda x, *_: jaxnorm.l2_normalize(x, epsilon=0.5, epsilon_rule="outside"),
+        lambda x, *_: x / (jnp.linalg.norm(x, axis=-1, keepdims=True) + 0.5),
+    ),
+    "weight": (
+        lambda x, scale, _: jaxnorm.weight_norm(x, scale),
+        lambda x, scale, _: _unit(x, (0, 1)) * scale,
+    ),
+    "standardized": (
+        lambda x, scale, _: jaxnorm.standardize_weights(x, scale, epsilon_rule="max"),
+        lambda x, scale, _: standardize(x, (0, 1), 0) * scale,
+    ),
+    "spectral": (lambda x, scale, _: jaxnorm.spectral_norm(x, scale)[0], _spectral),
+    "running": (_running, _plain_running),
+}
+
+
 def loss(layer):
     """Not linear in the output, so that every order of derivative matters."""
     return lambda *args: jnp.sum(jnp.sin(layer(*args)))

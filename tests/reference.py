@@ -55,6 +55,16 @@ def local_response_norm(x, dy, size, k, alpha, beta, axis):
     return tuple(np.moveaxis(a, -1, axis) for a in (x * u**-beta, dx))
 
 
+def divisor_and_steepness(var, epsilon, rule):
+    """The second is the derivative of the squared divisor by the variance, or 0 if it has none."""
+    deviation = np.sqrt(var)
+    if rule == "inside":
+        return np.sqrt(var + epsilon), 1
+    if rule == "max":
+        return np.maximum(deviation, epsilon), deviation > epsilon
+    return deviation + epsilon, (deviation + epsilon) / np.where(var > 0, deviation, np.inf)
+
+
 def operation(
     spec, x, residual=0, scale=1, bias=0, skip=0, mask=True, dy=0, dtotal=0, **statistics
 ):
@@ -73,12 +83,14 @@ def operation(
     mean = average("mean", x * mask) * spec.center
     var = average("var", (x - mean) ** 2 * mask)
     var = var if "var" in statistics else np.where(count > 0, var, 1)
-    rstd = (var + spec.epsilon) ** -0.5
+    divisor, steepness = divisor_and_steepness(var, spec.epsilon, spec.epsilon_rule)
+    rstd = 1 / divisor
     h = (x - mean) * rstd
     y, slope = activate(h * scale + bias + skip, spec.activation)
     dz = np.broadcast_to(dy * slope, x.shape)
     g = dz * scale
-    through_statistics = average("mean_g", g) * spec.center + h * average("mean_gh", g * h)
+    through_variance = h * average("mean_gh", g * h) * steepness
+    through_statistics = average("mean_g", g) * spec.center + through_variance
     return dict(
         y=y,
         mean=mean,

@@ -22,7 +22,7 @@ from support import TOLERANCE, assert_close, quick_jit
 from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
-from jaxnorm._backends.spec import ACTIVATIONS, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -59,6 +59,10 @@ def draw_call(op, rng, layouts, support=None, most=200_000):
     features, reduced = (tuple(i for i, c in enumerate(layout) if c in k) for k in ("fw", "rw"))
     activation = rng.choice([None, *(support.activations if support else ACTIVATIONS)])
     spec = Spec(reduced, features, 0.01, out, rng.random() < 0.7, activation)
+    # The kernels know the other rules only in whole passes over the last axes.
+    if not support or (layout in ("ow", "fow") and op in (ops.FORWARD, ops.BACKWARD)):
+        rule = rng.choice(support.epsilon_rules if support else EPSILON_RULES)
+        spec = dataclasses.replace(spec, epsilon_rule=rule, epsilon=1.5 if rule == "max" else 0.01)
     offered = [name for name in op.optional if not support or name in support.optional_operands]
     names = [*op.required, *(name for name in offered if rng.random() < 0.5)]
     working = working_dtype(dtype, out)
@@ -167,6 +171,7 @@ def test_backends_refuse_what_they_do_not_list(backend, op):
             op in support.operations
             and operands.keys() <= {*op.required, *support.optional_operands}
             and getattr(call.spec, "activation", None) in support.activations
+            and getattr(call.spec, "epsilon_rule", "inside") in support.epsilon_rules
             and call.x.dtype.name in support.dtypes
         )
         assert is_listed or isinstance(backend.select(call), Refusal)
@@ -197,7 +202,9 @@ def replay(call, kernel, sizes, operands, **options):
     """Stands in for the call to XLA's FFI, and runs tests/cpu/replay.cc instead."""
     types = {name: call.result_type(name) for name in call.results}
     options["activation"] = ["none", "relu", "silu"].index(options.get("activation", "none"))
-    names = ["epsilon", "center", "activation", "before", "after", "k", "alpha", "beta"]
+    options["epsilon_rule"] = EPSILON_RULES.index(options.get("epsilon_rule", "inside"))
+    names = ["epsilon", "center", "activation", "epsilon_rule"]
+    names += ["before", "after", "k", "alpha", "beta"]
     words = [kernel, ops.OPERATIONS.index(call.op), *(float(options.get(n, 0)) for n in names)]
     words += [len(sizes), *sizes]
     for name, like in (operands | types).items():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
-from plain import LIMITS, OURS, PLAIN, STATS, inputs, value_and_grads
+from plain import FAMILY, LIMITS, OURS, PLAIN, STATS, inputs, value_and_grads
 from support import assert_close, draw, quick_jit, with_grads
 
 import jaxnorm
@@ -59,6 +59,21 @@ def test_sharded_under_jit(name, kind, split, kernels):
     assert found.keys() <= {"all-reduce", "collective-permute"}
     assert split == "features" or "collective-permute" not in found
     assert actual[1][0].sharding.is_equivalent_to(args[0].sharding, 3)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+@both_meshes
+@pytest.mark.parametrize("split", [P("i"), P(None, None, "i")], ids=str)
+def test_the_rest_of_the_family_under_jit(name, kind, split):
+    mesh, (ours, plain) = make_mesh(kind), FAMILY[name]
+    want, args = (
+        quick_jit(value_and_grads(plain))(*inputs()),
+        place(mesh, inputs(), (split, P(), P())),
+    )
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        actual, found = compile_and_run(value_and_grads(ours), *args)
+    assert_close(actual, want)
+    assert split != P("i") or found.keys() <= {"all-reduce", "jaxnorm"}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +125,10 @@ def test_vmap_over_a_sharded_axis(kind):
 @pytest.mark.parametrize("outer", [P("i", "j"), P(None, "j")], ids=str)
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint], ids=["jit", "remat"])
 def test_vmap_around_shards_of_an_explicit_mesh(outer, wrap):
-    mesh, args = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2), inputs(shape=(4, 2, 8))
+    mesh, args = (
+        jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2),
+        inputs(shape=(4, 2, 8)),
+    )
     want = quick_jit(value_and_grads(PLAIN["layer"]))(*args)
     step = quick_jit(value_and_grads(jax.vmap(wrap(jaxnorm.layer_norm), (0, None, None))))
     args = place(mesh, args, (outer, P(), P()))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P, lax
-from plain import EVALUATED, OURS, PLAIN, inputs, loss
+from plain import EVALUATED, FAMILY, OURS, PLAIN, inputs, loss
 from support import assert_close, quick_jit
 
 import jaxnorm
@@ -41,7 +41,7 @@ def shard_map(f):
 
 
 TRANSFORMS = [jvp, grad, vmap_inputs, vmap_scale, scan, jax.checkpoint, shard_map]
-LAYERS = {name: (OURS[name], PLAIN[name]) for name in OURS} | EVALUATED
+LAYERS = {name: (OURS[name], PLAIN[name]) for name in OURS} | EVALUATED | FAMILY
 
 
 def draw_stack(rng):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.test_util import check_grads
-from plain import OURS, PLAIN, STATS, inputs, loss, renorm_correction, value_and_grads
+from plain import FAMILY, OURS, PLAIN, STATS, inputs, loss, renorm_correction, value_and_grads
 from support import assert_close, draw, quick_jit
 
 import jaxnorm
@@ -144,6 +144,12 @@ def test_export(name, batch, kernels):
     )
     restored = jax.export.deserialize(export(like_x, scale, bias).serialize())
     assert_close(restored.call(x, scale, bias), expected(first_order, name))
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_export_of_the_rest_of_the_family(name):
+    ours, plain = (jax.jit(value_and_grads(layer)) for layer in FAMILY[name])
+    assert_close(jax.export.export(ours)(*inputs()).call(*inputs()), plain(*inputs()))
 
 
 @every_layer

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
-from jaxnorm._modules.recalibration import MOMENTS, Layers, carrying_tallies, is_batch_norm, recalibrated
+from jaxnorm._modules.recalibration import (
+    MOMENTS,
+    Layers,
+    carrying_tallies,
+    is_batch_norm,
+    recalibrated,
+)
 
 
 def recalibrate(

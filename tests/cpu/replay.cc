@@ -21,7 +21,7 @@ int main(int, char** argument) {
   const auto run = kernels.at(*++argument);
   Call call{};
   call.operation = Operation(int(number()));
-  call.norm = {number(), number() != 0, Activation(int(number()))};
+  call.norm = {number(), number() != 0, Activation(int(number())), EpsilonRule(int(number()))};
   call.window = {Index(number()), Index(number()), number(), number(), number()};
   call.values = 1;
   for (int axis = 0, rank = number(); axis < rank; ++axis) {

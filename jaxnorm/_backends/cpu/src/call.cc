@@ -27,7 +27,8 @@ const Buffer& Call::get(const Name& name) const {
 
 void* Call::take(const Name& name, Dtype dtype, Index size, bool is_result) const {
   const Buffer& buffer = get(name);
-  require(buffer.is_result == is_result, name.text, is_result ? "is not a result" : "is not an operand");
+  require(buffer.is_result == is_result, name.text,
+          is_result ? "is not a result" : "is not an operand");
   require(buffer.dtype == dtype, name.text, "has the wrong dtype");
   require(buffer.size == size, name.text, "has the wrong size");
   buffer.is_used = true;

@@ -81,7 +81,8 @@ Dtype dtype_of(std::string_view name, ffi::AnyBuffer buffer) {
 void add_buffers(Call& call, ffi::RemainingArgs args, ffi::RemainingRets results,
                  std::string_view names) {
   const auto add = [&](ffi::AnyBuffer buffer, bool is_result) {
-    const std::string_view name = names.substr(0, std::find(names.begin(), names.end(), ' ') - names.begin());
+    const std::string_view name =
+        names.substr(0, std::find(names.begin(), names.end(), ' ') - names.begin());
     names.remove_prefix(std::min(names.size(), name.size() + 1));
     call.add({name, buffer.untyped_data(), dtype_of(name, buffer), Index(buffer.element_count()),
               is_result, false});

@@ -18,6 +18,8 @@ enum class RowKind { kLayer, kRms, kAny };
 
 // A block of this many values stays in the first-level cache until its second sweep.
 constexpr Index kValuesPerBlock = 2048;
+// The second sweep prefetches the next block, or if that is short, this many values ahead.
+constexpr Index kLeastLookahead = 1024;
 
 // It is passed by value, so that no store can alias it and it stays in registers.
 template <class In, class Out, RowKind Kind>

@@ -49,8 +49,8 @@ struct Backward : Rows<In, Out, Kind> {
     const Index problems = call.sizes[0], lines = call.sizes[1], line = groups * width;
     std::vector<T> copies[2];
     this->put_in_lane_order(problems, copies);
-    const Index least = std::max({kValuesPerPartial / 2, ceil_div(kValuesPerTask, line),
-                                  problems * lines / kMostChunks});
+    const Index least = std::max(
+        {kValuesPerPartial / 2, ceil_div(kValuesPerTask, line), problems * lines / kMostChunks});
     const Chunks chunks(problems, lines, std::min(least, kLongestChunk));
     const ParameterGrads<T> grads(call, chunks, line);
     if (chunks.count() == 1 && groups == 1 && width >= 2 * kStrip) {
@@ -107,7 +107,8 @@ struct Backward : Rows<In, Out, Kind> {
   Block block_at(Index first, Index end) const {
     const Index count = std::min(block_rows, end - first);
     const V variances = load_lanes(var + first, count);
-    return {first, count, load_lanes(mean + first, count), variances, inverse_divisor(variances, this->options)};
+    return {first, count, load_lanes(mean + first, count), variances,
+            inverse_divisor(variances, this->options)};
   }
 
   struct Terms {
@@ -186,7 +187,8 @@ struct Backward : Rows<In, Out, Kind> {
   }
 
   void write_row(Index row, Index group, T mean, T rstd, T mean_g, T mean_gh) const {
-    const Index offset = row * width, column = group * width, ahead = block_rows * width;
+    const Index offset = row * width, column = group * width,
+                ahead = std::max(block_rows * width, kLeastLookahead);
     const bool is_padding = this->is_padding(row);
     const T slope = -mean_gh * rstd, shift = -mean_g * rstd;
     for_vectors<In, Base::kUnroll>(width, [&](auto at) {

@@ -110,10 +110,10 @@ struct Forward : Rows<In, Out, Kind> {
   }
 
   void normalize(const In* source, Index row, Index group, T mean, T rstd) const {
-    const Index offset = row * width;
+    const Index offset = row * width, ahead = std::max(block * width, kLeastLookahead);
     const bool is_padding = this->is_padding(row);
     for_vectors<In, Base::kUnroll>(width, [&](auto at) {
-      at.prefetch(source + offset, block * width);
+      at.prefetch(source + offset, ahead);
       V x = at.load(source + offset);
       if (is_padding) x = Padding(x, V{}).clean(x);
       const V z = this->shaped(at, group * width, this->centred(x, mean) * rstd);

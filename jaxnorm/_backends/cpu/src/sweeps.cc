@@ -138,16 +138,16 @@ class TypedSweeps final : public Sweeps<Wide<In>> {
 
   void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const override {
     const auto terms = [f = formulas_](auto... place) { return f.keep_dz_and_h(place...); };
-    with_walker<kTogether>(worker, [&](auto walker) {
-      walker.template reduce<kRstd + 1>(tile, table, sums, terms);
-    });
+    with_walker<kTogether>(
+        worker, [&](auto walker) { walker.template reduce<kRstd + 1>(tile, table, sums, terms); });
   }
 
   void write_dx(Tile<T> tile, Table<T> table, Index worker) const override {
     if constexpr (E == Extras::kRelu || E == Extras::kSilu) {
       if (formulas_.reuses_dz) {
         const Formulas<In, Out, Extras::kNone> plain(formulas_);
-        return with_walker<kLinesTogether>(worker, [&](auto walker) { map_dx(walker, tile, table, plain); });
+        return with_walker<kLinesTogether>(
+            worker, [&](auto walker) { map_dx(walker, tile, table, plain); });
       }
     }
     with_walker<kTogether>(worker, [&](auto walker) { map_dx(walker, tile, table, formulas_); });
@@ -174,7 +174,8 @@ std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
                                        const Scratch<T>& lines) {
   std::unique_ptr<Sweeps<T>> sweeps;
   const Extras extras = extras_of(call);
-  const bool has_own_loops = extras == Extras::kNone || (extras != Extras::kAny && kActivationLoops);
+  const bool has_own_loops =
+      extras == Extras::kNone || (extras != Extras::kAny && kActivationLoops);
   call.with_types(tiling.common_run() % kPair == 0 && has_own_loops, [&](auto x, auto y) {
     using In = decltype(x);
     using Out = decltype(y);
@@ -185,7 +186,8 @@ std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
     };
     if (extras == Extras::kNone) return make(Constant<Extras::kNone>{});
     // Only the usual dtypes repay the time that more loops take to compile.
-    constexpr bool kUsual = kIsPaired<In> || (std::is_same_v<In, float> && std::is_same_v<Out, float>);
+    constexpr bool kUsual =
+        kIsPaired<In> || (std::is_same_v<In, float> && std::is_same_v<Out, float>);
     if constexpr (kUsual && kActivationLoops) {
       if (extras == Extras::kRelu) return make(Constant<Extras::kRelu>{});
       if (extras == Extras::kSilu) return make(Constant<Extras::kSilu>{});

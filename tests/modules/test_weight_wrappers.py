@@ -1,0 +1,101 @@
+"""`WeightNorm`, `SpectralNorm` and `WeightStandardization`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from support import assert_close, draw, with_grads
+
+import jaxnorm.linen
+import jaxnorm.nnx
+
+X, TARGET, KEY = draw(0, (4, 16)), draw(1, (4, 3)), jax.random.key(0)
+WRAPPERS = {"WeightNorm": {}, "SpectralNorm": {}, "WeightStandardization": {"use_scale": True}}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "call"),
+    [
+        ("WeightNorm", {}, {}),
+        ("WeightNorm", {"feature_axes": None, "variable_filter": {"kernel", "bias"}}, {}),
+        ("SpectralNorm", {}, {"update_stats": False}),
+        ("SpectralNorm", {"n_steps": 3}, {"update_stats": True}),
+    ],
+    ids=str,
+)
+def test_linen_matches_flax(name, options, call):
+    layer = nn.Conv(3, (2,), bias_init=nn.initializers.ones)
+    ours, flax = (getattr(library, name)(layer, **options) for library in (jaxnorm.linen, nn))
+    variables = jax.jit(lambda: flax.init(KEY, X, **call))()
+    assert_close(jax.jit(lambda: ours.init(KEY, X, **call))(), variables)
+
+    def run(wrapper):
+        def apply(params):
+            return wrapper.apply(variables | {"params": params}, X, mutable="batch_stats", **call)
+
+        params = jax.tree.map(jnp.cos, variables["params"])
+        return with_grads(lambda p: apply(p)[0], TARGET, params), jax.jit(apply)(params)[1]
+
+    assert_close(run(ours), run(flax))
+
+
+def test_linen_standardization_keeps_the_layers_checkpoint():
+    class Model(nn.Module):
+        wrap: bool
+
+        @nn.compact
+        def __call__(self, x):
+            layer = nn.Dense(3)
+            return (jaxnorm.linen.WeightStandardization(layer) if self.wrap else layer)(x)
+
+    variables = Model(False).init(KEY, X)
+    assert_close(Model(True).init(KEY, X), variables, tolerance=0)
+    kernel = np.asarray(variables["params"]["Dense_0"]["kernel"], np.float64)
+    expected = np.asarray(X) @ ((kernel - kernel.mean(0)) / np.sqrt(kernel.var(0) + 1e-5))
+    assert_close(Model(True).apply(variables, X), expected)
+
+
+def wrapped(library, name):
+    layer = nnx.Linear(16, 3, rngs=nnx.Rngs(0))
+    return getattr(library, name)(layer, rngs=nnx.Rngs(1), **WRAPPERS[name])
+
+
+def snapshot(module):
+    return jax.tree.map(np.array, nnx.state(module))
+
+
+@pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
+def test_the_first_nnx_call_matches_flax(name):
+    assert_close(wrapped(jaxnorm.nnx, name)(X), wrapped(nnx, name)(X))
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_an_nnx_call_leaves_the_parameters_and_in_evaluation_all_state(name):
+    wrapper = wrapped(jaxnorm.nnx, name)
+    before = snapshot(wrapper.layer_instance)
+    wrapper(X)
+    assert_close(snapshot(wrapper.layer_instance), before, tolerance=0)
+    wrapper.eval()
+    before = snapshot(wrapper)
+    assert_close(nnx.jit(lambda wrapper: wrapper(X))(wrapper), wrapper(X))
+    assert_close(snapshot(wrapper), before, tolerance=0)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_nnx_trains_the_layer_and_the_scale(name):
+    wrapper = wrapped(jaxnorm.nnx, name)
+    optimizer, before = nnx.Optimizer(wrapper, optax.sgd(0.01), wrt=nnx.Param), snapshot(wrapper)
+
+    @nnx.jit
+    def step(wrapper, optimizer):
+        loss, grads = nnx.value_and_grad(lambda w: jnp.mean((w(X) - TARGET) ** 2))(wrapper)
+        optimizer.update(wrapper, grads)
+        return loss
+
+    losses = [step(wrapper, optimizer) for _ in range(20)]
+    assert losses[-1] < 0.9 * losses[0]
+    moved = jax.tree.leaves(jax.tree.map(lambda a, b: np.any(a != b), snapshot(wrapper), before))
+    assert moved == [True] * (4 if name == "SpectralNorm" else 3)
