@@ -1,4 +1,6 @@
+import gc
 import os
+from unittest import mock
 
 import jax
 import pytest
@@ -7,6 +9,17 @@ from support import BACKENDS, has_kernels
 import jaxnorm
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
+
+# Most of the suite's time is spent compiling programs that run once, on tiny arrays, so LLVM's
+# optimizer is off. XLA's own passes, which decide what is fused and rounded, still run.
+# To test with the compiler as users have it, set XLA_FLAGS, if only to nothing.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+with mock.patch.dict(os.environ, XLA_FLAGS=os.environ.get("XLA_FLAGS", QUICK)):
+    jax.devices()  # reads the flags, which the examples' processes should not inherit
+
+gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 
 
 def use_backend(name):

@@ -158,3 +158,18 @@ def test_saves_one_array_of_the_size_of_x(name):
     layer = partial(jaxnorm.add_layer_norm, x) if name == "add_layer" else OURS[name]
     saved = jax.eval_shape(lambda *args: jax.vjp(layer, *args)[1], x, scale, bias)
     assert sum(leaf.size >= x.size for leaf in jax.tree.leaves(saved)) == 1
+
+
+@pytest.mark.parametrize("mapped", ["scale", "bias", "mask"])
+def test_a_total_that_the_mapped_argument_does_not_reach(mapped, backend):
+    """`y` has the mapped axis, and the total and its tangent must agree that they have none."""
+    x, scale, bias = inputs(shape=(3, 8))
+    stack = draw(5, (3, 3, 1)) > -1 if mapped == "mask" else draw(5, (3, 8))
+
+    def layer(x, member):
+        options = dict(scale=scale, bias=bias) | {mapped: member}
+        return jnp.multiply(*jaxnorm.add_layer_norm(x, jnp.sin(x), **options))
+
+    together = jax.vmap(jax.jit(layer), (None, 0))
+    apart = jax.jit(jax.grad(lambda x: sum(loss(layer)(x, member) for member in stack)))
+    assert_close(jax.jit(jax.grad(loss(together)))(x, stack), apart(x))

@@ -87,7 +87,7 @@ SUMS = Operation(
 INPUT_GRAD = Operation(
     "input_grad",
     required={**BACKWARD.required, "mean_g": STATISTIC, "mean_gh": STATISTIC},
-    optional=BACKWARD.optional,
+    optional=_SHAPING,
     results={"dx": INPUT},
     reference=normalize.input_grad,
 )

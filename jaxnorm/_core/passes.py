@@ -73,11 +73,9 @@ class Plan:
         return {"scale": scale * r, "bias": bias + scale * d, "r": r, "d": d}
 
     def _forward_in_halves(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        x = _total(inputs)
-        whole, own = self._measure(x, inputs.get("mask"))
-        outputs = whole._asdict() | ({"total": x} if "residual" in inputs else {})
+        whole, own = self._measure(inputs["x"], inputs.get("mask"))
         changed = own._asdict() | self._corrected(own, inputs)
-        outputs |= self._run(ops.APPLY, inputs | {"x": x} | changed, ("y",))
+        outputs = whole._asdict() | self._run(ops.APPLY, inputs | changed, ("y",))
         return outputs, self.point(inputs, outputs) | changed
 
     def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
@@ -162,9 +160,14 @@ def normalize(plan: Plan, inputs: Arrays) -> tuple[Array, Array | None, Moments]
         results = _forward_results(inputs)
         outputs = run(ops.FORWARD, plan.route, plan.spec, inputs, results, _fused_jvp)
     else:
+        # The total stays outside. Under vmap a `custom_jvp` needs each output to be mapped if its
+        # tangent is, and a mapped scale maps all tangents of a `LinearMap`, but not the total.
+        total = _total(inputs)
+        summed = {name: array for name, array in inputs.items() if name != "residual"}
         # Where shards get different statistics, even a replicated x has a gradient that varies.
         index = lax.axis_index(sync.axis_name) if sync and not sync.is_uniform else None
-        outputs = derivatives.differentiable(plan, vary_together((inputs, index))[0])
+        summed, _ = vary_together((summed | {"x": total}, index))
+        outputs = derivatives.differentiable(plan, summed) | {"total": total}
     size = outputs["size"] if "size" in outputs else count(plan.spec, inputs["x"], mask)
     moments = lax.stop_gradient(Moments(size, outputs["mean"], outputs["var"]))
     return outputs["y"], outputs["total"] if "residual" in inputs else None, moments

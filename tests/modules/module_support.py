@@ -61,7 +61,7 @@ class Layer:
 def as_variables(module):
     variables = {}
     kinds = {nnx.Param: "params", nnx.BatchStat: "batch_stats"}
-    for (name,), variable in nnx.to_flat_state(nnx.state(module)):
+    for (name,), variable in nnx.to_flat_state(nnx.state(module, nnx.Variable)):
         collection = kinds.get(type(variable), "finetune")
         variables.setdefault(collection, {})[name.removeprefix("finetune_")] = variable[...]
     return variables

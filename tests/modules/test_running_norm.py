@@ -42,6 +42,7 @@ def test_nnx_absorbs_only_in_training():
 def test_nnx_recalibration_leaves_its_moments():
     running, batch = jaxnorm.nnx.RunningNorm(5), jaxnorm.nnx.BatchNorm(5, rngs=nnx.Rngs(0))
     running(FIRST)
+    running.eval()
     before = jax.tree.map(np.array, running.moments)
     jaxnorm.nnx.recalibrate(nnx.Sequential(running, batch), [SECOND])
     assert_close(running.moments, before, tolerance=0)
