@@ -19,7 +19,11 @@ if jax.__version_info__ < (0, 11):
 with mock.patch.dict(os.environ, XLA_FLAGS=os.environ.get("XLA_FLAGS", QUICK)):
     jax.devices()  # reads the flags, which the examples' processes should not inherit
 
-gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """JAX's caches hold millions of objects, which the garbage collector need not walk again."""
+    gc.freeze()
 
 
 def use_backend(name):

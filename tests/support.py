@@ -74,8 +74,3 @@ def with_grads(function, dy, *args):
         return y, *pull(dy)
 
     return jax.jit(both)(dy, *args)
-
-
-def quick_jit(function, **options):
-    """For large programs on tiny arrays, where LLVM's optimizer would take most of the time."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0}, **options)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from support import TOLERANCE, assert_close, quick_jit
+from support import TOLERANCE, assert_close
 
 from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
@@ -101,8 +101,8 @@ def expected(call, operands):
     return {"y": y, "dx": dx}
 
 
-def check(call, operands, run):
-    compare(call, operands, quick_jit(run)(operands))
+def check(call, operands, run, **compiler_options):
+    compare(call, operands, jax.jit(run, compiler_options=compiler_options)(operands))
 
 
 def compare(call, operands, actual):
@@ -157,7 +157,8 @@ def test_the_gpu_kernels_serve_what_they_list(op, seed):
     with jax.enable_x64(False), mode:
         kernel = gpu.select(call)
         assert not isinstance(kernel, Refusal), kernel
-        check(call, operands, kernel.run)
+        # XLA compiles the interpreter, and must round wherever the kernel does on a card.
+        check(call, operands, kernel.run, xla_allow_excess_precision=False)
 
 
 @pytest.mark.parametrize("backend", [cpu, gpu], ids=["cpu", "gpu"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from plain import STATS, standardize
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw
 
 import jaxnorm
 
@@ -41,7 +41,7 @@ def assert_same_function(ours, plain, *args):
         return y, pullback(jax.tree.map(jnp.cos, y))
 
     backends = [jaxnorm.use_backend(name, fallback=True) for name in ("cpu", "xla", "autodiff")]
-    want, got = quick_jit(lambda: (observe(plain), [b(observe)(ours) for b in backends]))()
+    want, got = jax.jit(lambda: (observe(plain), [b(observe)(ours) for b in backends]))()
     assert_close(got, [want] * 3, 1e-10)
 
 

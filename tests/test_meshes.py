@@ -12,7 +12,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType
 from plain import FAMILY, LIMITS, OURS, PLAIN, STATS, inputs, value_and_grads
-from support import assert_close, draw, quick_jit, with_grads
+from support import assert_close, draw, with_grads
 
 import jaxnorm
 
@@ -30,7 +30,7 @@ def place(mesh, arrays, specs):
 
 def compile_and_run(function, *args):
     """The result, and how often each collective and the kernels occur in the program."""
-    compiled = quick_jit(function).lower(*args).compile()
+    compiled = jax.jit(function).lower(*args).compile()
     pattern = (
         r' (all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(|target="(jaxnorm)"'
     )
@@ -40,7 +40,7 @@ def compile_and_run(function, *args):
 
 @functools.cache
 def on_one_device(name):
-    return jax.device_get(quick_jit(value_and_grads(PLAIN[name]))(*inputs()))
+    return jax.device_get(jax.jit(value_and_grads(PLAIN[name]))(*inputs()))
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -67,7 +67,7 @@ def test_sharded_under_jit(name, kind, split, kernels):
 def test_the_rest_of_the_family_under_jit(name, kind, split):
     mesh, (ours, plain) = make_mesh(kind), FAMILY[name]
     want, args = (
-        quick_jit(value_and_grads(plain))(*inputs()),
+        jax.jit(value_and_grads(plain))(*inputs()),
         place(mesh, inputs(), (split, P(), P())),
     )
     with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -93,7 +93,7 @@ def test_state_keeps_its_sharding(kind, x_spec, state_spec):
     mesh, want = make_mesh(kind), step(*inputs(), STATS)
     specs = (x_spec, P(), P(), jaxnorm.RunningStats(state_spec, state_spec, P()))
     args = place(mesh, (*inputs(), STATS), specs)
-    for function in (step, quick_jit(step)):
+    for function in (step, jax.jit(step)):
         with jax.set_mesh(mesh):
             y, stats = function(*args)
         assert_close((y, stats), want)
@@ -129,8 +129,8 @@ def test_vmap_around_shards_of_an_explicit_mesh(outer, wrap):
         jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2),
         inputs(shape=(4, 2, 8)),
     )
-    want = quick_jit(value_and_grads(PLAIN["layer"]))(*args)
-    step = quick_jit(value_and_grads(jax.vmap(wrap(jaxnorm.layer_norm), (0, None, None))))
+    want = jax.jit(value_and_grads(PLAIN["layer"]))(*args)
+    step = jax.jit(value_and_grads(jax.vmap(wrap(jaxnorm.layer_norm), (0, None, None))))
     args = place(mesh, args, (outer, P(), P()))
     with jax.set_mesh(mesh):
         assert_close(step(*args), want)
@@ -195,7 +195,7 @@ def test_statistics_over_a_split_reduced_axis(name, backend):
         jax.shard_map(partial(OURS[name], axis_name="i"), **specs),
         inputs(shape=(2, 8, 8)),
     )
-    assert_close(*(quick_jit(value_and_grads(f))(*args) for f in (layer, PLAIN[name])))
+    assert_close(*(jax.jit(value_and_grads(f))(*args) for f in (layer, PLAIN[name])))
 
 
 @pytest.mark.parametrize("name", ["batch", "renorm"])
@@ -229,7 +229,7 @@ def test_second_derivatives_over_two_mapped_axes(how, kernels, x64):
         return jax.vmap(inner, axis_name="i")(x.reshape(2, 2, 2, 3, 8)).reshape(x.shape)
 
     def penalty_grads(f):
-        return quick_jit(value_and_grads(lambda *args: value_and_grads(f)(*args)[1][0]))(
+        return jax.jit(value_and_grads(lambda *args: value_and_grads(f)(*args)[1][0]))(
             *inputs(dtype="float64")
         )
 
@@ -240,7 +240,7 @@ def across(how, function, *stacked):
     """Maps `function` over the leading axis of its arguments, which is named "i"."""
     if how != "shard_map":
         return (
-            quick_jit(jax.vmap(function, axis_name="i"))(*stacked)
+            jax.jit(jax.vmap(function, axis_name="i"))(*stacked)
             if how == "vmap"
             else jax.pmap(function, "i")(*stacked)
         )
@@ -249,7 +249,7 @@ def across(how, function, *stacked):
         return jax.tree.map(lambda a: a[None], function(*(a[0] for a in args)))
 
     mesh = make_mesh(devices=len(stacked[0]))
-    return quick_jit(jax.shard_map(shard, mesh=mesh, in_specs=P("i"), out_specs=P("i")))(*stacked)
+    return jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=P("i"), out_specs=P("i")))(*stacked)
 
 
 every_map = pytest.mark.parametrize("how", ["shard_map", "pmap", "vmap"])
@@ -268,7 +268,7 @@ def test_index_groups(how, groups, backend):
 
     actual = across(how, partial(step, axis_name="i", axis_index_groups=groups), xs)
     for group in groups or [[0, 1, 2, 3]]:
-        y, dx, stats = jax.device_get(quick_jit(step)(np.asarray(xs)[group]))
+        y, dx, stats = jax.device_get(jax.jit(step)(np.asarray(xs)[group]))
         for i, shard in enumerate(group):
             assert_close(
                 jax.tree.map(lambda a, n=shard: np.asarray(a)[n], actual), (y[i], dx[i], stats)
@@ -306,7 +306,7 @@ def test_gradient_from_outside_the_mapped_axis(options, how, kernels):
         parts = batch.reshape(2 if options else 1, -1, 3, 8)
         return jax.vmap(PLAIN["batch"], (0, None, None))(parts, scale, bias)
 
-    assert_close(*(quick_jit(value_and_grads(f))(xs, scale, bias) for f in (mapped, whole)))
+    assert_close(*(jax.jit(value_and_grads(f))(xs, scale, bias) for f in (mapped, whole)))
 
 
 def one_channel(x, mask=None, **options):
@@ -338,7 +338,7 @@ def test_state_with_features_split_by_shard_map():
     step = partial(jaxnorm.batch_norm, training=True)
     x, state = P(None, None, "i"), jaxnorm.RunningStats(P("i"), P("i"), P())
     specs = dict(in_specs=(x, P("i"), P("i"), state), out_specs=(x, state))
-    mapped = quick_jit(jax.shard_map(step, mesh=make_mesh(), **specs))
+    mapped = jax.jit(jax.shard_map(step, mesh=make_mesh(), **specs))
     assert_close(mapped(*inputs(), STATS), step(*inputs(), STATS))
 
 
@@ -365,7 +365,7 @@ def test_ghost_batches_on_any_mesh(size, how, kernels):
     def with_state(layer):
         return lambda *args: (value_and_grads(lambda *a: layer(*a)[0])(*args), layer(*args)[1])
 
-    want = quick_jit(with_state(apart))(*args)
+    want = jax.jit(with_state(apart))(*args)
     options = dict(stats=STATS, training=True, momentum=0.5, virtual_batch_size=size, **LIMITS)
     layer = partial(jaxnorm.batch_renorm, **options)
     mesh, specs = make_mesh(AxisType.Auto if how == "shard_map" else how), (P("i"), P(), P())

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 from jax import P, lax
 from plain import EVALUATED, FAMILY, OURS, PLAIN, inputs, loss
-from support import assert_close, quick_jit
+from support import assert_close
 
 import jaxnorm
 
@@ -60,7 +60,5 @@ def test_a_random_stack(name, seed, x64):
     for transform in stack:
         functions = [transform(function) for function in functions]
     with jaxnorm.use_backend(["cpu", "xla"][seed % 2], fallback=True):
-        ours, plain = quick_jit(lambda *args: [f(*args) for f in functions])(
-            *inputs(dtype="float64")
-        )
+        ours, plain = jax.jit(lambda *args: [f(*args) for f in functions])(*inputs(dtype="float64"))
     assert_close(ours, plain, 1e-9)

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.experimental import checkify, jet
 from plain import OURS, PLAIN, inputs, loss, value_and_grads
-from support import assert_close, quick_jit
+from support import assert_close
 
 import jaxnorm
 
@@ -39,19 +39,18 @@ def test_debug_nans_passes_sound_input(name, backend):
 
 @pytest.mark.parametrize("layer", MAKES_NAN.values(), ids=MAKES_NAN)
 def test_checkify_reports_a_nan(layer, backend):
-    forward = quick_jit(checkify.checkify(layer, checkify.nan_checks))
+    forward = jax.jit(checkify.checkify(layer, checkify.nan_checks))
     assert "nan" in forward(ZEROS)[0].get()
     _, pullback = jax.vjp(layer, ZEROS + np.arange(8, dtype="float32"))
     assert (
-        "nan"
-        in quick_jit(checkify.checkify(pullback, checkify.nan_checks))(ZEROS + np.inf)[0].get()
+        "nan" in jax.jit(checkify.checkify(pullback, checkify.nan_checks))(ZEROS + np.inf)[0].get()
     )
 
 
 @every_layer
 @custom_backends
 def test_checkify_passes_sound_input(name, backend):
-    error, _ = quick_jit(checkify.checkify(value_and_grads(OURS[name]), checkify.all_checks))(
+    error, _ = jax.jit(checkify.checkify(value_and_grads(OURS[name]), checkify.all_checks))(
         *inputs()
     )
     assert error.get() is None
@@ -76,8 +75,8 @@ def test_jet_reads_the_autodiff_backend(name):
     x, scale, bias = inputs(shape=(2, 64, 8))
     ours, plain = (lambda x, f=f: f(x, scale, bias) for f in (OURS[name], PLAIN[name]))
     with jaxnorm.use_backend("autodiff"):
-        y, (first,) = quick_jit(lambda x: jet.jet(ours, (x,), ((jnp.cos(x),),)))(x)
-    assert_close((y, first), quick_jit(lambda x: jax.jvp(plain, (x,), (jnp.cos(x),)))(x))
+        y, (first,) = jax.jit(lambda x: jet.jet(ours, (x,), ((jnp.cos(x),),)))(x)
+    assert_close((y, first), jax.jit(lambda x: jax.jvp(plain, (x,), (jnp.cos(x),)))(x))
 
 
 def jacobians(layer, *args):
@@ -133,5 +132,5 @@ def test_uses_of_derivatives(use, name, x64):
         backends = [jaxnorm.use_backend(backend, fallback=True) for backend in ("cpu", "xla")]
         return use(PLAIN[name], *args), [backend(use)(OURS[name], *args) for backend in backends]
 
-    plain, ours = quick_jit(on_every_backend)(*inputs(dtype="float64"))
+    plain, ours = jax.jit(on_every_backend)(*inputs(dtype="float64"))
     assert_close(ours, [plain] * 2, 1e-9)

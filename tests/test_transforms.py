@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.test_util import check_grads
 from plain import FAMILY, OURS, PLAIN, STATS, inputs, loss, renorm_correction, value_and_grads
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw
 
 import jaxnorm
 
@@ -57,7 +57,7 @@ def mapped(layer, x, scale, bias):
 @functools.cache
 def expected(transform, name):
     with jax.enable_x64():
-        return jax.device_get(quick_jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64")))
+        return jax.device_get(jax.jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64")))
 
 
 @every_layer
@@ -66,7 +66,7 @@ def expected(transform, name):
     "transform", [third_order, hessian, hessian_vector_through_scan_and_remat, mapped]
 )
 def test_transform(transform, name, backend, x64):
-    actual = quick_jit(partial(transform, OURS[name]))(*inputs(dtype="float64"))
+    actual = jax.jit(partial(transform, OURS[name]))(*inputs(dtype="float64"))
     assert_close(actual, expected(transform, name), 1e-9)
 
 
@@ -75,7 +75,7 @@ def test_eager_and_donated_under_strict_promotion(name, backend):
     want = expected(first_order, name)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert_close(first_order(OURS[name], *inputs()), want)
-        assert_close(quick_jit(partial(first_order, OURS[name]), donate_argnums=0)(*inputs()), want)
+        assert_close(jax.jit(partial(first_order, OURS[name]), donate_argnums=0)(*inputs()), want)
 
 
 @every_layer

@@ -67,7 +67,7 @@ def run(
     call = Call(op, spec, operands, tuple(results))
     if not route.wants_kernels:
         return call.reference(operands)
-    if route.insists:
+    if route.insists and not route.mapped:
         choose(route, call, None)
     task = Task(op, route, spec, tuple(operands), call.results, derivative)
     arrays = operation_p.bind(*vary_together(list(operands.values())), task=task)
@@ -131,7 +131,8 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], *, 
     # The kernels want all axes that count problems to come first.
     is_stack = isinstance(task.spec, Spec) and task.spec.is_stack(task.call(stacks).x.shape[1:])
     spec = task.spec.mapped(shared=PARAMETER not in apart and not is_stack)
-    return operation_p.bind(*stacks, task=replace(task, spec=spec)), [0] * len(task.results)
+    task = replace(task, spec=spec, route=replace(task.route, mapped=True))
+    return operation_p.bind(*stacks, task=task), [0] * len(task.results)
 
 
 def _program(context: mlir.LoweringRuleContext) -> Program:

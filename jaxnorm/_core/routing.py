@@ -55,6 +55,7 @@ class Route:
     layer: str
     requested: str
     fallback: bool
+    mapped: bool = False  # whether vmap has since changed the call
 
     @property
     def wants_kernels(self) -> bool:

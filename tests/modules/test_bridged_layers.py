@@ -6,7 +6,7 @@ from flax import linen as nn
 from flax import nnx
 from flax.traverse_util import flatten_dict
 from module_support import DROP_INS, OURS
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw
 
 LINEN, NNX = OURS["linen"], OURS["nnx"]
 KEY = jax.random.key(0)
@@ -70,7 +70,7 @@ def test_linen_around_nnx(build, inner):
     path = ("layers_0", "layers", 0, *inner)
     labels = {k: v for k, v in flatten_dict(linen_labels(model)).items() if v != "other"}
     assert labels == {(*path, name): label for name, label in LABELS.items()}
-    stats = LINEN.recalibrate(model, quick_jit(model.init)(KEY, X), BATCHES)["batch_stats"]
+    stats = LINEN.recalibrate(model, jax.jit(model.init)(KEY, X), BATCHES)["batch_stats"]
     assert_close(flatten_dict(stats), {(*path, name): v for name, v in MOMENTS.items()})
 
 

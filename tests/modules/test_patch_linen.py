@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from flax import linen as nn
 from flax import nnx
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw
 
 import jaxnorm
 from jaxnorm.linen import LayerNorm, param_labels, patch, recalibrate
@@ -34,7 +34,7 @@ def results(model):
         variables = model.init(KEY, x)
         return variables, model.apply(variables, x, mutable=["batch_stats"])
 
-    return quick_jit(run)(X)
+    return jax.jit(run)(X)
 
 
 def assert_same_results(patched, model):
@@ -109,7 +109,7 @@ def test_a_model_that_is_a_norm(cls):
 
 def test_every_way_in():
     model = patch(CODER)
-    variables = quick_jit(CODER.init)(KEY, X)
+    variables = jax.jit(CODER.init)(KEY, X)
     for method in ["decode", Coder.decode, model.decode, lambda m, x: m.encoder(x)]:
         assert count(partial(model.apply, method=method), variables, X) == 1
     bound = model.bind(variables)
@@ -211,7 +211,7 @@ def test_our_own_layers_are_not_nothing():
 
 def test_recalibrate_and_labels():
     model = patch(nn.Sequential([nn.BatchNorm(True)]))
-    variables = quick_jit(model.init)(KEY, X)
+    variables = jax.jit(model.init)(KEY, X)
     stats = recalibrate(model, variables, [X[:1], X[1:]])["batch_stats"]["layers_0"]
     assert_close(stats, {"mean": X.mean((0, 1)), "var": X.var((0, 1))})
     labels = param_labels(model, variables, X)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from flax import linen as nn
 from flax import nnx
-from support import assert_close, draw, quick_jit
+from support import assert_close, draw
 
 import jaxnorm
 from jaxnorm.nnx import param_labels, patch, recalibrate
@@ -33,7 +33,7 @@ def results(model):
         copy = nnx.clone(model)
         return copy(x), nnx.to_pure_dict(nnx.state(copy, nnx.Not(nnx.RngState)))
 
-    return quick_jit(run)(X)
+    return jax.jit(run)(X)
 
 
 class Everything(nnx.Module):
