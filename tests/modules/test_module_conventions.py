@@ -102,8 +102,9 @@ def test_bad_modulation(api, modulation, error, message):
         Layer(api, "LayerNorm", 4).run(X, modulation=modulation)
 
 
-def test_layers_that_an_earlier_release_pickled_still_run():
-    saved = pickle.loads((Path(__file__).with_name("saved") / "0.1.0-nnx.pickle").read_bytes())
-    assert len(saved["layers"]) == 8
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 8), ("0.2.0", 12)])
+def test_layers_that_an_earlier_release_pickled_still_run(release, count):
+    saved = pickle.loads((Path(__file__).with_name("saved") / f"{release}-nnx.pickle").read_bytes())
+    assert len(saved["layers"]) == count
     for layer, expected in zip(saved["layers"], saved["outputs"], strict=True):
         assert_close(nnx.jit(lambda layer, x: layer(x))(layer, saved["x"]), expected)
