@@ -20,7 +20,7 @@ WRAPPERS = {"WeightNorm": {}, "SpectralNorm": {}, "WeightStandardization": {"use
     ("name", "options", "call"),
     [
         ("WeightNorm", {}, {}),
-        ("WeightNorm", {"feature_axes": None, "variable_filter": {"kernel", "bias"}}, {}),
+        ("WeightNorm", {"feature_axes": None, "variable_filter": ("kernel", "bias")}, {}),
         ("SpectralNorm", {}, {"update_stats": False}),
         ("SpectralNorm", {"n_steps": 3}, {"update_stats": True}),
     ],
