@@ -184,7 +184,8 @@ def test_more_than_two_to_the_31_values(name, kernels):
         "lrn": jaxnorm.local_response_norm,
     }[name]
     x = jnp.broadcast_to(block, (2050, 1024, 1024))
-    for function in (layer, lambda x: jax.vjp(layer, x)[1](x)[0]):
+    # With x as its own cotangent, the gradient would cancel to nothing but rounding.
+    for function in (layer, lambda x: jax.vjp(layer, x)[1](x * x)[0]):
         function = jax.jit(function)
         last = np.asarray(function(x))[-1:].copy()
-        assert_close(last, function(block), floor=1e-3)
+        assert_close(last, function(block))
