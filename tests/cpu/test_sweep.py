@@ -15,6 +15,7 @@ import reference
 from support import assert_close, draw, with_grads
 
 import jaxnorm
+from jaxnorm._backends.spec import Spec
 
 pytestmark = pytest.mark.usefixtures("x64", "kernels")
 
@@ -108,6 +109,30 @@ def test_batch(seed, shape, dtype, out, axis):
         x, scale, bias, dy, [0, 3 - axis], [axis], EPSILON, True, activation
     )
     check(with_grads(layer, dy, x, scale, bias), expected, dy, x, scale, bias)
+
+
+@pytest.mark.parametrize(("dtype", "out"), DTYPES[:5])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("channels", "has_skip"), [(48, False), (64, True), (37, True)])
+def test_padded_sequences(channels, has_skip, activation, dtype, out):
+    """Long runs of valid rows take other loops than the padding and the short runs between."""
+    lengths = [200, 0, 16, 15, 199, 200, 200, 1, 77, 17, 130]
+    x, scale, bias, dy = arrays(0, (len(lengths), 200, channels), 2, dtype, out)
+    mask = (np.arange(200) < np.array(lengths)[:, None])[..., None]
+    x = np.where(mask | (np.arange(200) % 7 > 0)[:, None], x, np.array(np.nan, x.dtype))
+    skip = {"skip": draw(5, x.shape, out)} if has_skip else {}
+    options = dict(epsilon=EPSILON, activation=activation, dtype=out, mask=mask, training=True)
+    stats = jaxnorm.init_stats(channels, scale.dtype)
+
+    def layer(x, scale, bias, skip=None):
+        return jaxnorm.batch_norm(x, scale, bias, stats, skip=skip, **options)[0]
+
+    spec = Spec((0, 1), (2,), EPSILON, jnp.dtype(out), True, activation)
+    params = dict(scale=scale[None, None], bias=bias[None, None])
+    want = reference.operation(spec, x=x, dy=dy, mask=mask, **params, **skip)
+    expected = [want["y"], want["dx"], want["dscale"].ravel(), want["dbias"].ravel()]
+    inputs = (x, scale, bias, *skip.values())
+    check(with_grads(layer, dy, *inputs), expected + [want["dskip"]] * has_skip, dy, *inputs)
 
 
 @cases(3, (1, 3100, 96), (3, 66, 2100), (5, 1280, 49), (2, 6, 20_000))

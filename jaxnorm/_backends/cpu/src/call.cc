@@ -9,6 +9,8 @@ namespace jaxnorm {
 
 // A call whose large buffers add up to this much would flush a typical last-level cache anyway.
 constexpr Index kStreamingBytes = 18 << 20;
+// Below this they are in the second-level caches, and prefetching a result only adds work.
+constexpr Index kPrefetchingBytes = 4 << 20;
 
 void fail(std::string_view subject, const char* complaint) {
   throw std::invalid_argument(std::string(subject) + " " + complaint);
@@ -53,13 +55,14 @@ void Call::claim_result_pages() const {
   }
 }
 
-bool Call::should_stream(const void* start, Index run, Index value_bytes) const {
+Stores Call::choose_stores(const void* start, Index run, Index value_bytes) const {
   Index traffic = 0;
   for (size_t i = 0; i < buffer_count_; ++i) {
     traffic += buffers_[i].size == values ? values * value_bytes : 0;
   }
   const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * value_bytes) % kCacheLine == 0;
-  return aligned && traffic >= kStreamingBytes;
+  if (aligned && traffic >= kStreamingBytes && isa::streams_quickly()) return Stores::kStreaming;
+  return traffic >= kPrefetchingBytes ? Stores::kPrefetched : Stores::kPlain;
 }
 
 }  // namespace jaxnorm

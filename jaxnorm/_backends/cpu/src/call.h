@@ -137,7 +137,7 @@ class Call {
   template <class T>
   Sink<T> sink(const Name& name, Index run) const {
     T* const start = result<T>(name, values);
-    return {start, should_stream(start, run, sizeof(T))};
+    return {start, choose_stores(start, run, sizeof(T))};
   }
 
   template <class T>
@@ -180,7 +180,7 @@ class Call {
     return nullptr;
   }
   void* take(const Name& name, Dtype dtype, Index size, bool is_result) const;
-  bool should_stream(const void* start, Index run, Index value_bytes) const;
+  Stores choose_stores(const void* start, Index run, Index value_bytes) const;
 
   std::array<Buffer, 16> buffers_;
   size_t buffer_count_ = 0;

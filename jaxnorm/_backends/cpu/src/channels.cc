@@ -115,6 +115,7 @@ class Channels {
           sweeps_->measure(tile, table(slots_ + worker), sums(work, index), worker);
     } else if (sums_grads()) {
       count(work, index) = count_valid(tile.mask, tile.begin, tile.end);
+      sums(work, index).clear(tile.channels);
       sweeps_->sum_grads(tile, table(work.slot), sums(work, index), worker);
     }
   }

@@ -109,12 +109,15 @@ struct Ending {
   const Out* skip = nullptr;
 };
 
-// The least that the loops of a call must be compiled for.
-inline Extras extras_of(const Call& call) {
-  if (call.has("mask")) return Extras::kAny;
+inline Extras extras_but_mask(const Call& call) {
   if (call.norm.activation == Activation::kSilu) return Extras::kSilu;
   if (call.norm.activation == Activation::kRelu) return Extras::kRelu;
   return call.has("skip") || call.has("dskip") ? Extras::kAny : Extras::kNone;
+}
+
+// The least that the loops of a call must be compiled for.
+inline Extras extras_of(const Call& call) {
+  return call.has("mask") ? Extras::kAny : extras_but_mask(call);
 }
 
 }  // namespace jaxnorm

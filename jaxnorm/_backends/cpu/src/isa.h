@@ -64,6 +64,15 @@ template <class Bytes>
 void stream(void* p, Bytes bytes) {
   _mm256_stream_si256(static_cast<__m256i*>(p), bit_cast<__m256i>(bytes));
 }
+// On Intel's servers of model 85 they take a tenth to a fifth longer than prefetched stores.
+inline bool streams_quickly() {
+#ifdef JAXNORM_SANITIZE
+  return true;  // so that they are checked on any machine
+#else
+  return !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
+         !__builtin_cpu_is("cooperlake");
+#endif
+}
 // Nothing else orders such stores.
 inline void finish_streaming() { _mm_sfence(); }
 
@@ -113,6 +122,7 @@ bool any(Mask mask) {
 constexpr size_t kStreamBytes = 0;
 template <class Bytes>
 void stream(void* p, Bytes bytes);
+inline bool streams_quickly() { return false; }
 inline void finish_streaming() {}
 
 constexpr bool kHasRootEstimate = false;

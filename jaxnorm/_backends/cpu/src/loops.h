@@ -17,8 +17,11 @@ struct Inside {
 
   template <class Stored>
   void prefetch(const Stored* p, Index ahead) const {
-    if (slot * kLanes<Wide<Stored>> * sizeof(Stored) % kCacheLine == 0)
-      jaxnorm::prefetch(p + i, ahead);
+    if (starts_line<Stored>(slot)) jaxnorm::prefetch(p + i, ahead);
+  }
+  template <class Stored>
+  void prefetch(Sink<Stored> sink, Index ahead) const {
+    if (starts_line<Stored>(slot)) jaxnorm::prefetch(sink + i, ahead);
   }
   template <class Stored>
   auto load(const Stored* p) const {
@@ -52,7 +55,8 @@ struct AtEnd {
   void store(Sink<Stored> sink, Vec<T> v) const {
     store(sink.data, v);
   }
-  void prefetch(const void*, Index) const {}
+  template <class Array>
+  void prefetch(Array, Index) const {}
   Vec<T> fresh(Vec<T> v) const {
     const Vec<T> lane = lane_numbers<T>();
     const T first = n >= kLanes<T> ? kLanes<T> - remaining : 0;

@@ -24,6 +24,7 @@ template <bool Masked, class Walker, class In, class T>
 double measure_tile(const Walker& walker, Tile<T> tile, const In* x, Index ahead, bool center,
                     T* pilot, Sums moments) {
   const auto sum_about_pilot = [&](Tile<T> part) {
+    moments.clear(part.channels);
     walker.template reduce<1>(part, {pilot}, moments,
                               [x, ahead](auto at, Index offset, auto* k, auto valid) {
                                 at.prefetch(x + offset, ahead);

@@ -46,8 +46,9 @@ struct InPair {
     }
   }
 
-  void prefetch(const PairedBFloat16* p, Index ahead) const {
-    if (slot * kLanes<float> * sizeof *p % kCacheLine == 0) jaxnorm::prefetch(p + i, ahead);
+  template <class Array>
+  void prefetch(Array p, Index ahead) const {
+    if (starts_line<PairedBFloat16>(slot)) jaxnorm::prefetch(p + i, ahead);
   }
   Floats fresh(Floats v) const { return v; }
 };

@@ -194,6 +194,7 @@ struct Backward : Rows<In, Out, Kind> {
     for_vectors<In, Base::kUnroll>(width, [&](auto at) {
       at.prefetch(this->x + offset, ahead);
       at.prefetch(dy + offset, ahead);
+      at.prefetch(dx + offset, ahead);
       const auto [h, dz, padding] = terms(at, offset, column, mean, rstd, is_padding);
       const V g = dz * at.load(this->scale.data + column);
       V grad = Kind == RowKind::kRms ? (g - h * mean_gh) * rstd : g * rstd + (h * slope + shift);

@@ -62,6 +62,7 @@ struct Forward : Rows<In, Out, Kind> {
       for_vectors<In, 2>(n, [&](auto at) {
         at.prefetch(this->x + offset, n);
         at.prefetch(addend + offset, n);
+        at.prefetch(total + offset, n);
         const V sum = at.load(this->x + offset) + at.load(addend + offset);
         at.store(total + offset, round_to_even<In>(sum));
       });
@@ -114,6 +115,7 @@ struct Forward : Rows<In, Out, Kind> {
     const bool is_padding = this->is_padding(row);
     for_vectors<In, Base::kUnroll>(width, [&](auto at) {
       at.prefetch(source + offset, ahead);
+      at.prefetch(y + offset, ahead);
       V x = at.load(source + offset);
       if (is_padding) x = Padding(x, V{}).clean(x);
       const V z = this->shaped(at, group * width, this->centred(x, mean) * rstd);

@@ -35,20 +35,23 @@ void store(Stored* p, Vec<Wide<Stored>> v) {
   write(p, encode(p, v));
 }
 
-// An array that is written once, from start to end. A streaming one is aligned to vectors, and
-// bypasses the caches: its lines need not be read first, and do not push the inputs out.
+// How a result reaches memory. An ordinary store must read its line first, which a prefetch can
+// hide. A streaming one bypasses the caches and reads nothing, but must be aligned to vectors.
+enum class Stores : uint8_t { kPlain, kPrefetched, kStreaming };
+
+// An array that is written once, from start to end.
 template <class Stored>
 struct Sink {
   Stored* data;
-  bool streaming;
+  Stores stores;
 
-  Sink operator+(Index offset) const { return {data + offset, streaming}; }
+  Sink operator+(Index offset) const { return {data + offset, stores}; }
 };
 
 template <class Stored, class Bytes>
 void write(Sink<Stored> sink, Bytes bytes) {
   if constexpr (sizeof bytes == isa::kStreamBytes) {
-    if (sink.streaming) return isa::stream(sink.data, bytes);
+    if (sink.stores == Stores::kStreaming) return isa::stream(sink.data, bytes);
   }
   write(sink.data, bytes);
 }
@@ -58,10 +61,21 @@ void store(Sink<Stored> sink, Vec<Wide<Stored>> v) {
   write(sink, encode(sink.data, v));
 }
 
+// Whether that many vectors fill whole cache lines. One prefetch for each line is enough.
+template <class Stored>
+constexpr bool starts_line(int vectors) {
+  return vectors * kLanes<Wide<Stored>> * sizeof(Stored) % kCacheLine == 0;
+}
+
 // Asks for the line `ahead` values after p, which may lie beyond the array.
 template <class Stored>
 void prefetch(const Stored* p, Index ahead) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(p) + ahead * sizeof *p));
+}
+
+template <class Stored>
+void prefetch(Sink<Stored> sink, Index ahead) {
+  if (sink.stores == Stores::kPrefetched) prefetch(sink.data, ahead);
 }
 
 // Makes a store round as XLA does. For the sum of two bfloat16 values, which is often a tie.

@@ -1,6 +1,7 @@
 #include "sweeps.h"
 
 #include "measure.h"
+#include "valid_runs.h"
 
 namespace jaxnorm {
 namespace {
@@ -42,7 +43,7 @@ struct Formulas {
       // dx can hold it meanwhile, unless a run's last vector overlaps the one before.
       if (!dz && op == Operation::kBackward && tiling.common_run() % kLanes<In> == 0) {
         dz = dx.data;
-        dx.streaming = false;
+        dx.stores = Stores::kPlain;
       }
     }
     reuses_dz = dz && (E == Extras::kRelu || kFullWidth);
@@ -65,6 +66,7 @@ struct Formulas {
 
   template <class Cursor, class Valid>
   void write_y(Cursor at, Index i, const V* k, Valid valid) const {
+    at.prefetch(y + i, ahead);
     at.store(y + i, ending.forward(at, i, centred(at, i, k, valid) * k[kGain] + k[kBias]));
   }
 
@@ -85,6 +87,7 @@ struct Formulas {
   template <class Cursor, class Valid>
   void write_dx(Cursor at, Index i, const V* k, Valid valid) const {
     const Terms<V> terms = dz_and_h(at, i, k, valid);
+    at.prefetch(dx + i, ahead);
     V flow = terms.v * k[kSlope] + k[kOffset];
     if (has_mask()) flow = valid() != 0 ? flow : V{};
     V grad = terms.u * k[kGain] + flow;
@@ -167,13 +170,10 @@ class TypedSweeps final : public Sweeps<Wide<In>> {
   const bool center_;
 };
 
-}  // namespace
-
 template <class T>
-std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
-                                       const Scratch<T>& lines) {
+std::unique_ptr<Sweeps<T>> make_typed(Extras extras, const Call& call, const Tiling& tiling,
+                                      const Scratch<T>& lines) {
   std::unique_ptr<Sweeps<T>> sweeps;
-  const Extras extras = extras_of(call);
   const bool has_own_loops =
       extras == Extras::kNone || (extras != Extras::kAny && kActivationLoops);
   call.with_types(tiling.common_run() % kPair == 0 && has_own_loops, [&](auto x, auto y) {
@@ -195,6 +195,17 @@ std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
     if constexpr (!kIsPaired<In>) make(Constant<Extras::kAny>{});
   });
   return sweeps;
+}
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
+                                       const Scratch<T>& lines) {
+  auto sweeps = make_typed(extras_of(call), call, tiling, lines);
+  if (!tiling.is_masked || !tiling.by_lanes) return sweeps;
+  return std::make_unique<ValidRunSweeps<T>>(
+      std::move(sweeps), make_typed(extras_but_mask(call), call, tiling, lines));
 }
 
 template std::unique_ptr<Sweeps<float>> make_sweeps(const Call&, const Tiling&,

@@ -14,7 +14,7 @@ struct Sweeps {
   // Each channel's mean and variance. Returns how many positions count, and overwrites the table.
   virtual double measure(Tile<T> tile, Table<T> table, Sums moments, Index worker) const = 0;
   virtual void write_y(Tile<T> tile, Table<T> table, Index worker) const = 0;
-  // Each channel's sums of dz and of dz * h. Writes dskip on the way.
+  // Adds to each channel's sums of dz and of dz * h. Writes dskip on the way.
   virtual void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const = 0;
   virtual void write_dx(Tile<T> tile, Table<T> table, Index worker) const = 0;
 };

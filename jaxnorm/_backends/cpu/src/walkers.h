@@ -2,7 +2,7 @@
 // per-channel coefficients are written once for both layouts. Each walker has:
 //
 //   reduce<N>(tile, table, sums, body)   body returns Terms{u, v}; for each channel,
-//                                        sums.first = sum(u) and sums.second = sum(u * v)
+//                                        sums.first += sum(u) and sums.second += sum(u * v)
 //   map<N>(tile, table, body)            body stores its own results
 //
 // Both call body(at, offset, k, valid). The vector is at.load(x + offset). k[0..N) are vectors of
@@ -30,6 +30,11 @@ struct Terms {
 // Two numbers for each channel.
 struct Sums {
   double *first, *second;
+
+  void clear(Index channels) const {
+    std::fill_n(first, channels, 0);
+    std::fill_n(second, channels, 0);
+  }
 };
 
 // Adjacent channels, over a range of the rows * after positions that each channel has.
@@ -49,8 +54,6 @@ struct PlaneWalker {
 
   template <int N, class Body>
   HOT_LOOPS void reduce(Tile<T> tile, Table<T> table, Sums totals, Body body) const {
-    std::fill_n(totals.first, tile.channels, 0);
-    std::fill_n(totals.second, tile.channels, 0);
     for_runs<N>(tile, table, [&](Index channel, Index offset, Index position, Index n, auto* k) {
       const auto sums = sum_vectors<In, 2, 2>(n, [&](auto at, Vec<T>* sums) {
         const auto [u, v] = body(at, offset, k, [&] { return at.load(tile.mask + position); });
@@ -106,8 +109,6 @@ struct LaneWalker {
 
   template <int N, class Body>
   HOT_LOOPS void reduce(Tile<T> tile, Table<T> table, Sums totals, Body body) const {
-    std::fill_n(totals.first, tile.channels, 0);
-    std::fill_n(totals.second, tile.channels, 0);
     table = by_lane(tile, table, N);
     T *const sum_u = array(kCoefficients), *const sum_uv = array(kCoefficients + 1);
     const Index line = fold * tile.channels * after, block = kTermsPerSum * fold * after;
