@@ -53,7 +53,9 @@ def draw_stack(rng):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (2, 3))]
+)
 def test_a_random_stack(name, seed, x64):
     stack = draw_stack(random.Random(f"{name} {seed}"))
     functions = LAYERS[name]

@@ -15,6 +15,11 @@ from support import assert_close, draw
 import jaxnorm
 
 every_layer = pytest.mark.parametrize("name", OURS)
+# For the tests that take longest to compile. All layers share the code that they test.
+exhaustively = [
+    pytest.param(name, marks=[] if name in ("layer", "batch") else pytest.mark.exhaustive)
+    for name in OURS
+]
 custom_backends = pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
 
 
@@ -60,7 +65,7 @@ def expected(transform, name):
         return jax.device_get(jax.jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64")))
 
 
-@every_layer
+@pytest.mark.parametrize("name", exhaustively)
 @custom_backends
 @pytest.mark.parametrize(
     "transform", [third_order, hessian, hessian_vector_through_scan_and_remat, mapped]
@@ -112,7 +117,7 @@ def test_vmap_over_state_and_limits(backend):
     assert_close(jax.vmap(step)(*stack(*members)), stack(*(step(*member) for member in members)))
 
 
-@pytest.mark.parametrize("name", [name for name in OURS if name != "renorm"])
+@pytest.mark.parametrize("name", [case for case in exhaustively if "renorm" not in case.values])
 @custom_backends
 def test_against_finite_differences(name, backend, x64):
     check_grads(jax.jit(OURS[name]), inputs(dtype="float64"), 2, ["fwd", "rev"], eps=1e-6)
