@@ -26,6 +26,9 @@ from jaxnorm._core.routing import Route
 Correction = Callable[[Moments, float, Arrays], tuple[Array, Array]]
 
 _GRADIENT_OF = {"x": "dx", "residual": "dx", "scale": "dscale", "bias": "dbias", "skip": "dskip"}
+# Where `x` is already a total, the forward pass starts from its addends all the same: XLA can then
+# write the total and sum it in one pass. The gradient goes to `x` alone.
+_ADDENDS = {"first_addend": "x", "second_addend": "residual"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class Plan:
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         if not self.is_fused:
             return self._forward_in_halves(inputs)
-        outputs = self._run(ops.FORWARD, inputs, _forward_results(inputs))
+        addends = {role: inputs[name] for name, role in _ADDENDS.items() if name in inputs}
+        outputs = self._run(ops.FORWARD, inputs | addends, _forward_results(inputs))
         return outputs, self.point(inputs, outputs)
 
     def _measure(self, x: Array, mask: Array | None) -> tuple[Moments, Moments]:
@@ -127,7 +131,7 @@ class Plan:
         return whole._asdict() | plan._run(ops.APPLY, operands, ("y",)) | {"total": total}
 
     def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        unneeded = ("residual",) if self.spec.activation else ("residual", "skip")
+        unneeded = {"residual", *_ADDENDS} | (set() if self.spec.activation else {"skip"})
         point = {name: array for name, array in inputs.items() if name not in unneeded}
         x = outputs.get("total", inputs["x"])
         return point | {"x": x, "mean": outputs["mean"], "var": outputs["var"]}
@@ -164,6 +168,8 @@ def normalize(plan: Plan, inputs: Arrays) -> tuple[Array, Array | None, Moments]
         # tangent is, and a mapped scale maps all tangents of a `LinearMap`, but not the total.
         total = _total(inputs)
         summed = {name: array for name, array in inputs.items() if name != "residual"}
+        if "residual" in inputs:
+            summed |= {name: inputs[role] for name, role in _ADDENDS.items()}
         # Where shards get different statistics, even a replicated x has a gradient that varies.
         index = lax.axis_index(sync.axis_name) if sync and not sync.is_uniform else None
         summed, _ = vary_together((summed | {"x": total}, index))
