@@ -7,19 +7,20 @@ from jaxnorm import porting
 from jaxnorm._backends.cpu.library import load_kernels
 from jaxnorm._core.explain import explain
 from jaxnorm._core.routing import BackendChoice, use_backend
-from jaxnorm._functional.batch import batch_norm, batch_renorm
-from jaxnorm._functional.fold import fold_batch_norm
+from jaxnorm._functional.batch import batch_norm, batch_renorm, fold_batch_norm, renorm_schedule
 from jaxnorm._functional.group import group_norm, instance_norm
 from jaxnorm._functional.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from jaxnorm._functional.lengths import l2_normalize
+from jaxnorm._functional.lengths import l2_normalize, standardize_weights, weight_norm
 from jaxnorm._functional.local_response import local_response_norm
-from jaxnorm._functional.renorm import renorm_schedule
-from jaxnorm._functional.running_moments import RunningMoments, init_moments
+from jaxnorm._functional.running_moments import (
+    RunningMoments,
+    init_moments,
+    standardize,
+    unstandardize,
+)
 from jaxnorm._functional.spectral import spectral_norm
-from jaxnorm._functional.standardize import standardize, unstandardize
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
-from jaxnorm._functional.weights import standardize_weights, weight_norm
 
 __version__ = "0.2.0"
 

@@ -3,6 +3,7 @@ import os
 from unittest import mock
 
 import jax
+import pairwise
 import pytest
 from support import BACKENDS, has_kernels
 
@@ -18,6 +19,11 @@ if jax.__version_info__ < (0, 11):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 with mock.patch.dict(os.environ, XLA_FLAGS=os.environ.get("XLA_FLAGS", QUICK)):
     jax.devices()  # reads the flags, which the examples' processes should not inherit
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    pairwise.mark_the_rest(items)
 
 
 @pytest.fixture(autouse=True)

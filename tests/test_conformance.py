@@ -3,7 +3,6 @@
 CI repeats this file for each instruction set, and under the sanitizers.
 """
 
-import contextlib
 import dataclasses
 import io
 import math
@@ -17,12 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from gpu_interpreter import card_or_interpreter
 from support import TOLERANCE, assert_close
 
 from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
 from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
+from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.routing import current_route
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -111,7 +113,9 @@ def compare(call, operands, actual):
     for name, array in actual.items():
         # A sum's error grows with its terms' size, even where they cancel.
         floor = max(1, math.sqrt(call.x.size / array.size))
-        padded = np.isnan(want[name])  # the total keeps padding as it is
+        padded = np.isnan(want[name])
+        assert name == "total" or not padded.any()  # only the total keeps padding as it is
+        np.testing.assert_array_equal(np.isnan(reference.wide(array)), padded)
         array, exact = (np.where(padded, np.zeros((), a.dtype), a) for a in (array, want[name]))
         dtype = call.result_type(name).dtype
         tolerance = TOLERANCE[dtype.name]
@@ -148,43 +152,57 @@ def test_the_cpu_kernels_serve_what_they_list(op, seed):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 @cases(gpu.SUPPORT.operations, 1)
 def test_the_gpu_kernels_serve_what_they_list(op, seed):
-    from jax.experimental.pallas import mosaic_gpu
-
     rng = random.Random(f"gpu {op} {seed}")
     call, operands = draw_call(op, rng, {"ow": ""}, gpu.SUPPORT, most=600)
-    on_card = jax.default_backend() == "gpu"
-    mode = contextlib.nullcontext() if on_card else mosaic_gpu.force_gpu_interpret_mode()
-    with jax.enable_x64(False), mode:
+    with jax.enable_x64(False), card_or_interpreter():
         kernel = gpu.select(call)
         assert not isinstance(kernel, Refusal), kernel
         # XLA compiles the interpreter, and must round wherever the kernel does on a card.
         check(call, operands, kernel.run, xla_allow_excess_precision=False)
 
 
+def unlisted_changes(call, support):
+    """Calls that differ from a listed one in one thing that is not listed, each with its name."""
+    op, spec, x = call.op, call.spec, call.x
+    for name in op.optional.keys() - set(support.optional_operands):
+        yield name, dataclasses.replace(call, operands=call.operands | {name: x})
+    for name in {"float8_e5m2", "float64"} - set(support.dtypes):
+        yield name, dataclasses.replace(call, operands=call.operands | {"x": x.astype(name)})
+    if op in LRN:
+        return
+    options = [("activation", a) for a in {"gelu", *ACTIVATIONS} - set(support.activations)]
+    options += [("epsilon_rule", r) for r in {"min", *EPSILON_RULES} - set(support.epsilon_rules)]
+    for option, value in [*options, ("dtype", jnp.dtype("float8_e5m2"))]:
+        changed = dataclasses.replace(spec, **{option: value})
+        yield str(value), dataclasses.replace(call, spec=changed)
+
+
 @pytest.mark.parametrize("backend", [cpu, gpu], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("op", ops.OPERATIONS, ids=str)
 def test_backends_refuse_what_they_do_not_list(backend, op):
     support, rng = backend.SUPPORT, random.Random(str(op))
-    for _ in range(40):
-        layouts = dict.fromkeys([*layouts_of(op), *UNLISTED], "frwo")
-        call, operands = draw_call(op, rng, layouts, most=500)
-        is_listed = (
-            op in support.operations
-            and operands.keys() <= {*op.required, *support.optional_operands}
-            and getattr(call.spec, "activation", None) in support.activations
-            and getattr(call.spec, "epsilon_rule", "inside") in support.epsilon_rules
-            and call.x.dtype.name in support.dtypes
-        )
-        assert is_listed or isinstance(backend.select(call), Refusal)
-        if op not in LRN:
-            unknown = dataclasses.replace(call.spec, activation="gelu")
-            assert isinstance(backend.select(dataclasses.replace(call, spec=unknown)), Refusal)
-        later = dataclasses.replace(op, optional={**op.optional, "gate": ops.INPUT})
-        gated = ops.Call(later, call.spec, operands | {"gate": call.x}, call.results)
-        assert (
-            "gate" in dataclasses.replace(support, operations=[later]).refusal(gated).reason
-            or not is_listed
-        )
+    for layout in [*layouts_of(op), *UNLISTED]:
+        call, operands = draw_call(op, rng, {layout: "frwo"}, support, most=500)
+        if op in support.operations:
+            assert support.refusal(call) is None
+            unlisted = list(unlisted_changes(call, support))
+            later = dataclasses.replace(op, optional={**op.optional, "gate": ops.INPUT})
+            gated = ops.Call(later, call.spec, operands | {"gate": call.x}, call.results)
+            assert "gate" in dataclasses.replace(support, operations=[later]).refusal(gated).reason
+        else:
+            unlisted = [(op.name, call)]
+        for name, changed in unlisted:
+            assert name in support.refusal(changed).reason
+            assert isinstance(backend.select(changed), Refusal)
+
+
+def test_an_operand_must_be_declared():
+    x = jnp.ones((2, 3))
+    plan = Plan(current_route("layer_norm"), Spec((1,), (1,), 0.1, x.dtype))
+    with pytest.raises(TypeError, match=r"does not declare.*gate"):
+        normalize(plan, {"x": x, "gate": x})
+    with pytest.raises(TypeError, match="gradient"):
+        ops.Operand(ops.INPUT)
 
 
 def test_the_reference_refuses_what_it_does_not_know():

@@ -1,4 +1,4 @@
-"""Across float32's range, a result is right or is not finite. It is never just plausible."""
+"""Across float32's range, a result is right. Only where its terms overflow may it be not finite."""
 
 import itertools
 from functools import partial
@@ -66,7 +66,22 @@ every_layer = pytest.mark.parametrize("name", LAYERS)
 SCALE, BIAS = draw(2, SHAPE[-1], mean=1.0, spread=0.2), draw(3, SHAPE[-1])
 
 
-def assert_right_or_visible(results, exact, dtype, *, ordinary):
+def stays_in_range(name, x, dy):
+    """Whether float32 holds every term of the layer's formulas, and so the result must be finite.
+
+    The sum of squares is taken about some value of `x`, over at most 48 values. The other terms of
+    a norm are at most `dy / sqrt(epsilon)`, which is in range throughout the sweep. Without `k`,
+    nothing bounds LRN's term `dy * x * u ** (-beta - 1)` as `x` shrinks.
+    """
+    x, dy = np.abs(reference.wide(x)), np.abs(reference.wide(dy))
+    terms = [48 * (2 * x.max()) ** 2]
+    if name == "lrn-k0":
+        least_u = np.lib.stride_tricks.sliding_window_view(x * x, 3, axis=1).sum(-1).min()
+        terms.append(5 * dy.max() * least_u ** (0.5 - 0.6 - 1))
+    return max(terms) < np.finfo(np.float32).max
+
+
+def assert_right_or_visible(results, exact, dtype, *, ordinary, finite):
     dtypes = [dtype, dtype, "float32", "float32"]
     if ordinary:
         return assert_close(results, exact, dtype=dtypes)
@@ -74,6 +89,7 @@ def assert_right_or_visible(results, exact, dtype, *, ordinary):
     for got, want, dtype in zip(results, exact, dtypes, strict=True):
         assert got.dtype == dtype
         got, want = reference.wide(got), reference.wide(want)
+        assert not finite or np.all(np.isfinite(got))
         # Each term below the smallest normal number is flushed to zero.
         allowed = allowed_error(want, TOLERANCE[dtype]) + 4 * float(limits.tiny)
         is_wrong = np.isfinite(got) & (np.abs(got - want) > allowed)
@@ -96,8 +112,15 @@ def test_every_magnitude(name, dtype, backend):
     layer, exact = LAYERS[name]
     step = jax.jit(partial(with_grads, layer))
     for x, dy, ordinary in sweep(0, dtype):
-        results = step(dy, x, SCALE, BIAS)
-        assert_right_or_visible(results, exact(x, SCALE, BIAS, dy), dtype, ordinary=ordinary)
+        results, want = step(dy, x, SCALE, BIAS), exact(x, SCALE, BIAS, dy)
+        finite = stays_in_range(name, x, dy)
+        assert_right_or_visible(results, want, dtype, ordinary=ordinary, finite=finite)
+
+
+@every_layer
+def test_most_of_the_sweep_must_be_finite(name):
+    demanded = sum(stays_in_range(name, x, dy) for x, dy, _ in sweep(0, "float32"))
+    assert demanded >= (80 if name == "lrn-k0" else 96)
 
 
 def in_a_scan(layer):
@@ -127,7 +150,10 @@ def test_passes_apart_on_a_freshly_rounded_input(name, how, backend):
     for x, dy, ordinary in itertools.islice(sweep(1, "bfloat16"), 0, None, 5):
         shift = (np.abs(x).max() * 20).astype(x.dtype)  # so the sum loses most bits of x
         want = exact(x + shift, SCALE, BIAS, dy)
-        assert_right_or_visible(step(x, shift, dy), want, "bfloat16", ordinary=ordinary)
+        finite = stays_in_range(name, x + shift, dy)
+        assert_right_or_visible(
+            step(x, shift, dy), want, "bfloat16", ordinary=ordinary, finite=finite
+        )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

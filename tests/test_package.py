@@ -1,6 +1,8 @@
 """The shape of the package: what it imports, and in which direction."""
 
 import ast
+import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,9 +50,77 @@ def test_imports_run_one_way(part):
                 assert target in ALLOWED[part] | {part} | bridged, f"{path} imports {target}"
             elif package in ("flax", "jax"):
                 assert package == "jax" or "flax" in ALLOWED[part], f"{path} imports Flax"
-                assert not any(name.startswith("_") for name in rest), f"{path}: private {rest}"
             else:
                 assert package in {"numpy", *sys.stdlib_module_names}, f"{path} imports {package}"
+
+
+def private_names(source):
+    """Those of JAX and Flax that `source` imports, reaches as attributes, or spells in a string."""
+    nodes = list(ast.walk(ast.parse(source)))
+    roots, paths = {"jax", "flax"}, []
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            paths.append(path)
+            if path.startswith(("jax.", "flax.")) or path in ("jax", "flax"):
+                roots.add(alias.asname or alias.name.partition(".")[0])
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            paths.append(ast.unparse(node))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            paths.append(node.value)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            paths.append(".".join(ast.unparse(part).strip("'") for part in node.args[:2]))
+    return [p for p in paths if p.partition(".")[0] in roots and re.search(r"\._[^_]", p)]
+
+
+def test_no_private_name_of_jax_or_flax_is_read():
+    found = {str(path): private_names(path.read_text()) for path in ROOT.glob("**/*.py")}
+    assert len(found) > 50 and not any(found.values()), found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from jax._src import config",
+        "from flax.linen import _private",
+        "import jax\njax._src.config",
+        "from flax import linen as nn\nnn.module._context",
+        "from jax import lax\ngetattr(lax, '_const', None)",
+        "import importlib\nimportlib.import_module('jax._src.core')",
+    ],
+)
+def test_a_private_name_is_noticed(source):
+    assert private_names(source)
+
+
+# Where 0.2.0 kept each function. A pickled layer that holds one names that module.
+PICKLED_FUNCTIONS = {
+    "batch": "batch_norm batch_renorm",
+    "fold": "fold_batch_norm",
+    "group": "group_norm instance_norm",
+    "layer": "add_layer_norm add_rms_norm layer_norm rms_norm",
+    "lengths": "l2_normalize",
+    "local_response": "local_response_norm",
+    "renorm": "renorm_schedule",
+    "running_moments": "init_moments",
+    "spectral": "spectral_norm",
+    "standardize": "standardize unstandardize",
+    "stats": "RunningStats init_stats",
+    "update_moments": "update_moments",
+    "weights": "standardize_weights weight_norm",
+}
+
+
+def test_pickled_functions_still_resolve():
+    for module, names in PICKLED_FUNCTIONS.items():
+        for name in names.split():
+            stored = f"cjaxnorm._functional.{module}\n{name}\n.".encode()
+            assert pickle.loads(stored) is getattr(jaxnorm, name)
+
+
+def test_linen_needs_no_nnx():
+    subprocess.run([sys.executable, Path(__file__).with_name("linen_alone.py")], check=True)
 
 
 def test_importing_starts_no_backend_and_no_flax():

@@ -18,7 +18,7 @@ from jaxnorm._backends.spec import Activation, Arrays, EpsilonRule, Spec
 @dataclass(frozen=True)
 class Kernel:
     run: Callable[[Arrays], Arrays]  # from the call's operands to exactly its results
-    objection: str | None = None  # why "auto" should prefer XLA all the same
+    why_not_auto: str | None = None  # why "auto" should prefer XLA all the same
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from jaxnorm._backends.spec import Arrays, Spec, WindowSpec, working_dtype
 from jaxnorm._backends.xla import local_response, normalize, statistics
@@ -23,6 +24,13 @@ class Role(Enum):
 
 
 INPUT, ADDEND, OUTPUT, STATISTIC, PARAMETER, MASK = Role
+
+
+class Operand(NamedTuple):
+    """An array that a layer is given. There is no default: each must say if it has a gradient."""
+
+    role: Role
+    gradient: str | None  # the result of the backward operation that is its gradient
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,22 +51,36 @@ class Operation:
         return self.name
 
 
+# What both passes read beside x. The operations' lists, and the derivatives, follow from this.
+_BESIDE_X = {
+    "scale": Operand(PARAMETER, gradient="dscale"),
+    "bias": Operand(PARAMETER, gradient="dbias"),
+    "skip": Operand(OUTPUT, gradient="dskip"),
+    "mask": Operand(MASK, gradient=None),
+}
+# What only the forward pass reads.
+FORWARD_ONLY = {
+    "residual": Operand(ADDEND, gradient="dx"),
+    "pilot": Operand(STATISTIC, gradient=None),  # an estimate of the mean, which no result needs
+}
+OPERANDS = {"x": Operand(INPUT, gradient="dx"), **FORWARD_ONLY, **_BESIDE_X}
+
 _MOMENTS = {"mean": STATISTIC, "var": STATISTIC}
-_SHAPING = {"scale": PARAMETER, "bias": PARAMETER, "skip": OUTPUT, "mask": MASK}
-_SHAPING_GRADS = {"dscale": PARAMETER, "dbias": PARAMETER, "dskip": OUTPUT}
+_OPTIONAL = {name: operand.role for name, operand in _BESIDE_X.items()}
+_GRADIENTS = {gradient: role for role, gradient in _BESIDE_X.values() if gradient}
 
 FORWARD = Operation(
     "forward",
     required={"x": INPUT},
-    optional={"residual": ADDEND, **_SHAPING},
+    optional={name: operand.role for name, operand in OPERANDS.items() if name != "x"},
     results={"y": OUTPUT, **_MOMENTS, "total": INPUT},
     reference=normalize.forward,
 )
 BACKWARD = Operation(
     "backward",
     required={"x": INPUT, "dy": OUTPUT, **_MOMENTS},
-    optional={"dtotal": INPUT, **_SHAPING},
-    results={"dx": INPUT, **_SHAPING_GRADS},
+    optional={"dtotal": INPUT, **_OPTIONAL},
+    results={"dx": INPUT, **_GRADIENTS},
     reference=normalize.backward,
 )
 
@@ -73,21 +95,21 @@ MOMENTS = Operation(
 APPLY = Operation(
     "apply",
     required={"x": INPUT, **_MOMENTS},
-    optional=_SHAPING,
+    optional=_OPTIONAL,
     results={"y": OUTPUT},
     reference=normalize.apply,
 )
 SUMS = Operation(
     "sums",
     required=BACKWARD.required,
-    optional=_SHAPING,
-    results={"sum_g": STATISTIC, "sum_gh": STATISTIC, **_SHAPING_GRADS},
+    optional=_OPTIONAL,
+    results={"sum_g": STATISTIC, "sum_gh": STATISTIC, **_GRADIENTS},
     reference=normalize.sums,
 )
 INPUT_GRAD = Operation(
     "input_grad",
     required={**BACKWARD.required, "mean_g": STATISTIC, "mean_gh": STATISTIC},
-    optional=_SHAPING,
+    optional=_OPTIONAL,
     results={"dx": INPUT},
     reference=normalize.input_grad,
 )
@@ -143,6 +165,6 @@ class Call:
         shape = {STATISTIC: spec.stats_shape, PARAMETER: spec.params_shape}[role](x.shape)
         return jax.ShapeDtypeStruct(shape, working_dtype(x.dtype, spec.dtype))
 
-    def reference(self, operands: Arrays) -> Arrays:
+    def reference(self, operands: Mapping[str, Array]) -> Arrays:
         results = self.op.reference(self.spec, **operands)
         return {name: results[name] for name in self.results}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,6 +23,12 @@ def working_dtype(*dtypes: Any) -> np.dtype:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes):
         return np.dtype(np.complex128 if double else np.complex64)
     return np.dtype(np.float64 if double else np.float32)
+
+
+def promoted(*dtypes: Any) -> Any:
+    """The dtype that holds them all, even under strict promotion or where one is weak."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Spec:
         return tuple(n if axis in self.features else 1 for axis, n in enumerate(shape))
 
     def mapped(self, *, shared: bool) -> Self:
-        """The same work on a stack of problems, with `shared` parameters or each with its own."""
+        """The same work on each member of a `vmap`, with `shared` parameters or its own."""
         features = tuple(axis + 1 for axis in self.features)
         return replace(
             self,
@@ -74,5 +81,5 @@ class WindowSpec:
     beta: float
 
     def mapped(self, *, shared: bool) -> Self:
-        """The same work on a stack of problems. There are no parameters to share."""
+        """The same work on each member of a `vmap`. There are no parameters to share."""
         return replace(self, axis=self.axis + 1)

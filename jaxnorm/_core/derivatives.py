@@ -1,14 +1,16 @@
 """Joins a layer's forward and backward passes, for every order and mode of differentiation.
 
-`jax.custom_vjp` holds the hand-derived gradient. Around it is a rule for forward mode, whose
-tangent is a `LinearMap`: evaluated, it is the tangent of the XLA formulas, and transposed, it is
-the `custom_vjp`'s pullback. So reverse mode computes no tangent and saves nothing for one.
+There is one rule, `jvp`. `jax.custom_vjp` holds the hand-derived gradient, but has no forward mode,
+and a `jax.custom_jvp` alone would get the transpose that JAX derives. So the rule's tangent is a
+`LinearMap`: evaluated, it is the tangent of the XLA formulas, and transposed, it is the
+`custom_vjp`'s pullback. Reverse mode then computes no tangent and saves nothing for one.
 
 The saved moments stay differentiable. Behind `stop_gradient`, first derivatives would still be
 right and second ones wrong.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,18 +18,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
-from jax.interpreters import ad
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
+from jaxnorm._backends.operations import FORWARD, STATISTIC
 from jaxnorm._backends.spec import Arrays
-from jaxnorm._core.linear import LinearMap
 
-# The others, such as the mask and the statistics, carry no gradient.
-_DIFFERENTIABLE_INPUTS = ("x", "residual", "scale", "bias", "skip")
-_DIFFERENTIABLE_OUTPUTS = ("y", "total")
+# The statistics that a layer returns carry no gradient.
+_OUTPUTS = [name for name, role in FORWARD.results.items() if role is not STATISTIC]
 
 
 class Passes(Protocol):
     """All that is static about a call of a layer. It can be hashed."""
+
+    def has_gradient(self, name: str) -> bool:
+        """As the input's declaration says. It raises for one that has no declaration."""
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs, and what `backward` needs."""
@@ -76,7 +81,7 @@ _hand_derived.defvjp(_forward, _backward, symbolic_zeros=True)
 def jvp(passes: Passes, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """The outputs and their tangents. Tangents are absent where they are zero."""
     inputs, tangents = jax.tree.map(jnp.asarray, (inputs, tangents))  # JAX may pass literals
-    tangents = _pick(tangents, _DIFFERENTIABLE_INPUTS)
+    tangents = _pick(tangents, [name for name in inputs if passes.has_gradient(name)])
     if not tangents:
         return passes.forward(inputs)[0], {}
     moving = _pick(inputs, tangents)
@@ -85,7 +90,7 @@ def jvp(passes: Passes, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Array
 
     def layer(moving: Arrays) -> tuple[Arrays, Arrays]:
         outputs = _hand_derived(passes, wanted, moving, fixed)
-        return _pick(outputs, _DIFFERENTIABLE_OUTPUTS), outputs
+        return _pick(outputs, _OUTPUTS), outputs
 
     moved, pullback, outputs = jax.vjp(layer, moving, has_aux=True)
     types = {name: jax.typeof(array).to_tangent_aval() for name, array in moved.items()}
@@ -121,3 +126,66 @@ def _differentiable_jvp(passes: Passes, primals: Any, tangents: Any) -> tuple[Ar
     moving = {name: t for name, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
     outputs, moved = jvp(passes, primals[0], moving)
     return outputs, zero_from_primal(outputs, symbolic_zeros=True) | moved
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearMap:
+    """A linear map with a transpose of its own, as a JAX primitive.
+
+    Both directions take the saved arrays first, and close over no array.
+    """
+
+    push: Callable[[list[Array], list[Array]], list[Array]]
+    pull: Callable[[list[Array], list[Array | None]], list[Array]]  # None is a cotangent of zeros
+    result_types: Sequence[Any]
+
+    def __call__(self, saved: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        return _linear_p.bind(*saved, *tangents, linear=self, saved=len(saved))
+
+    def __repr__(self) -> str:
+        return "tangent"
+
+
+def _evaluate(*arrays: Array, linear: LinearMap, saved: int) -> list[Array]:
+    return linear.push(list(arrays[:saved]), list(arrays[saved:]))
+
+
+def _linear_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def function(moved: dict[int, Array]) -> list[Array]:
+        return _evaluate(*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
+
+    return jax.jvp(function, [{i: primals[i] for i in moving}], [moving])
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, linear: LinearMap, saved: int) -> Any:
+    given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+    grads = [None] * saved + [*linear.pull(list(arrays[:saved]), given)]
+    return [g if ad.is_undefined_primal(a) else None for g, a in zip(grads, arrays, strict=True)]
+
+
+def _batch(
+    mapped: Any, arrays: Sequence[Array], axes: Sequence[Any], *, linear: LinearMap, saved: int
+) -> Any:
+    results = len(linear.result_types)
+    if all(axis is None for axis in axes):
+        return linear(arrays[:saved], arrays[saved:]), [None] * results
+    tangents = [
+        batching.bdim_at_front(array, axis, mapped.size, mapped.explicit_mesh_axis)
+        for array, axis in zip(arrays[saved:], axes[saved:], strict=True)
+    ]
+    push = jax.vmap(linear.push, (list(axes[:saved]), 0), axis_size=mapped.size)
+    pull = jax.vmap(linear.pull, (list(axes[:saved]), 0), axis_size=mapped.size)
+    types = jax.make_jaxpr(push)(list(arrays[:saved]), tangents).out_avals
+    return LinearMap(push, pull, types)(arrays[:saved], tangents), [0] * results
+
+
+_linear_p = Primitive("jaxnorm_tangent")
+_linear_p.multiple_results = True
+_linear_p.def_impl(_evaluate)
+_linear_p.def_abstract_eval(lambda *_, linear, saved: linear.result_types)
+ad.primitive_jvps[_linear_p] = _linear_jvp
+ad.primitive_transposes[_linear_p] = _transpose
+batching.fancy_primitive_batchers[_linear_p] = _batch
+mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))

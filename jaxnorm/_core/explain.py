@@ -1,8 +1,4 @@
-"""`explain`: finds the layers in a traced program, and the backends that lowering gave them.
-
-While a call is explained, each layer leaves a mark in the jaxpr. Unlike a note taken in Python,
-a mark is repeated wherever `jit` reuses a trace.
-"""
+"""`explain`: finds the layers in a traced program, and the backends that lowering gave them."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,41 +6,22 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
-from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import jaxprs_in_params, primitives
 from jax.tree_util import Partial
 
 from jaxnorm._backends.operations import FORWARD, LRN_FORWARD, MOMENTS
-from jaxnorm._core import primitive
-from jaxnorm._core.routing import BackendChoice, Route
+from jaxnorm._core import routing
+from jaxnorm._core.primitive import call_key, operation_p
+from jaxnorm._core.routing import BackendChoice
 
-# Part of jit's cache key, so that no ordinary trace has marks and no explained one lacks them.
-_explaining = jax.make_user_context(False)
-
-_mark_p = Primitive("jaxnorm_mark")
-_mark_p.def_impl(lambda x, choice: x)
-_mark_p.def_abstract_eval(lambda x, choice: x)
-ad.defjvp(_mark_p, lambda tangent, x, choice: tangent)
-batching.defvectorized(_mark_p)
-mlir.register_lowering(_mark_p, lambda context, x, choice: [x])
-
-
-def mark(x: Array, route: Route, reason: str = "requested") -> Array:
-    """Starts a layer's call. `reason` says why its route wants no kernels, if it does not."""
-    if not _explaining.value:
-        return x
-    choice = BackendChoice(route.layer, x.shape, route.requested, reason)
-    if route.wants_kernels:  # this stands unless an operation follows
-        choice = choice._replace(backend="xla", reason="JAX differentiates the XLA formulas here")
-    return _mark_p.bind(x, choice=choice)
+_FIRST = (FORWARD, MOMENTS, LRN_FORWARD)  # the operations that a layer starts with
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
     """In the order of the program, less what `jax.checkpoint` repeats."""
     for equation in jaxpr.eqns:
         yield equation
-        if not equation.params.get("differentiated"):
+        if not (equation.primitive is primitives.remat_p and equation.params["differentiated"]):
             for inner in jaxprs_in_params(equation.params):
                 yield from _equations(inner)
 
@@ -87,13 +64,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
         return [result for result in results if isinstance(result, jax.Array)]
 
     lowered: dict[Any, Any] = {}
-    token = primitive.choices.set(lowered)
+    token = routing.choices.set(lowered)
     try:
-        with _explaining(True):
+        with routing.explaining(True):
             traced = jax.jit(call).trace(arrays)
             traced.lower()
     finally:
-        primitive.choices.reset(token)
+        routing.choices.reset(token)
     return _choices(traced.jaxpr, lowered)
 
 
@@ -101,12 +78,10 @@ def _choices(jaxpr: Any, lowered: dict[Any, Any]) -> list[BackendChoice]:
     """Each mark, with the choice for the operation that follows it."""
     choices = []
     for equation in _equations(jaxpr):
-        if equation.primitive is _mark_p:
+        if equation.primitive is routing.mark_p:
             choices.append(equation.params["choice"])
-        elif equation.primitive is primitive.operation_p and choices:
-            task = equation.params["task"]
-            if task.op in (FORWARD, MOMENTS, LRN_FORWARD):
-                made = lowered.get((task, *(operand.aval for operand in equation.invars)))
-                backend, reason = made[:2] if made else ("xla", "its result is never used")
-                choices[-1] = choices[-1]._replace(backend=backend, reason=reason)
+        elif equation.primitive is operation_p and equation.params["op"] in _FIRST and choices:
+            made = lowered.get(call_key([v.aval for v in equation.invars], equation.params))
+            backend, reason = made[:2] if made else ("xla", "its result is never used")
+            choices[-1] = choices[-1]._replace(backend=backend, reason=reason)
     return choices

@@ -4,9 +4,8 @@ A bare kernel call cannot be differentiated, batched, partitioned or exported. T
 behaves as the operation's reference function under all of those, and becomes a kernel where it can.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,71 +14,57 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxnorm._backends.operations import MASK, PARAMETER, STATISTIC, Call, Operation
-from jaxnorm._backends.spec import Arrays, Spec, WindowSpec
+from jaxnorm._backends.operations import MASK, PARAMETER, STATISTIC, Call
+from jaxnorm._backends.spec import Arrays, Spec
 from jaxnorm._core.meshes import vary_together
-from jaxnorm._core.routing import Choice, Program, Route, choose
+from jaxnorm._core.routing import Program, Route, choices, choose
 
 # (route, spec, operands, their tangents if not zero) -> the same for the results
 Derivative = Callable[[Route, Any, Arrays, Arrays], tuple[Arrays, Arrays]]
 
-# `explain` puts a dict here, and lowering fills in the choice for each task and operand types.
-choices: ContextVar[dict[Any, Choice] | None] = ContextVar("choices", default=None)
 
+def run(route: Route, call: Call, derivative: Derivative | None = None) -> Arrays:
+    """The results of a call on arrays, from whichever backend is chosen.
 
-@dataclass(frozen=True)
-class Task:
-    """A `Call` without the operands' types, which transforms change."""
-
-    op: Operation
-    route: Route
-    spec: Spec | WindowSpec
-    operands: tuple[str, ...]
-    results: tuple[str, ...]
-    derivative: Derivative | None
-
-    def named(self, operands: Iterable[Any]) -> dict[str, Any]:
-        return dict(zip(self.operands, operands, strict=True))
-
-    def call(self, operands: Iterable[Any]) -> Call:
-        return Call(self.op, self.spec, self.named(operands), self.results)
-
-    def listed(self, results: Mapping[str, Any]) -> list[Any]:
-        return [results[name] for name in self.results]
-
-    def reference(self, operands: Arrays) -> list[Array]:
-        return self.listed(self.op.reference(self.spec, **operands))
-
-
-def run(
-    op: Operation,
-    route: Route,
-    spec: Spec | WindowSpec,
-    operands: Arrays,
-    results: Iterable[str],
-    derivative: Derivative | None = None,
-) -> Arrays:
-    """The named results of `op`, from whichever backend is chosen.
-
-    Without a `derivative`, JAX differentiates the reference function. With one, `vmap` gets to
-    reshape the work before it is differentiated, so a shared parameter keeps one gradient.
+    Without a `derivative`, JAX differentiates the reference function.
     """
-    call = Call(op, spec, operands, tuple(results))
     if not route.wants_kernels:
-        return call.reference(operands)
+        return call.reference(call.operands)
     if route.insists and not route.mapped:
         choose(route, call, None)
-    task = Task(op, route, spec, tuple(operands), call.results, derivative)
-    arrays = operation_p.bind(*vary_together(list(operands.values())), task=task)
+    arrays = operation_p.bind(
+        *vary_together(list(call.operands.values())),
+        op=call.op,
+        spec=call.spec,
+        operands=tuple(call.operands),
+        results=call.results,
+        route=route,
+        derivative=derivative,
+    )
     # checkify cannot look inside a primitive, but it looks for NaN in a product. XLA removes it.
     return {
-        name: array if op.results[name] is STATISTIC else array * 1
+        name: array if call.op.results[name] is STATISTIC else array * 1
         for name, array in zip(call.results, arrays, strict=True)
     }
 
 
-def _result_types(*operands: Any, task: Task) -> list[Any]:
-    call = task.call(operands)
+def _call(operands: Iterable[Any], params: Mapping[str, Any]) -> Call:
+    """The call that `run` bound, on the operands that a transform has for it."""
+    named = dict(zip(params["operands"], operands, strict=True))
+    return Call(params["op"], params["spec"], named, params["results"])
+
+
+def _reference(call: Call, changed: Arrays) -> list[Array]:
+    return list(call.reference({**call.operands, **changed}).values())
+
+
+def call_key(types: Sequence[Any], params: Mapping[str, Any]) -> Hashable:
+    """What `choices` knows a call by."""
+    return (*types, *sorted(params.items()))
+
+
+def _result_types(*types: Any, **params: Any) -> list[Any]:
+    call = _call(types, params)
     x = call.x
 
     def like_x(result: jax.ShapeDtypeStruct) -> Any:
@@ -88,38 +73,40 @@ def _result_types(*operands: Any, task: Task) -> list[Any]:
         sharding = x.sharding.update(spec=spec)
         return x.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
 
-    return [like_x(call.result_type(name)) for name in task.results]
+    return [like_x(call.result_type(name)) for name in call.results]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> Any:
-    operands = task.named(primals)
-    moving = {name: t for name, t in task.named(tangents).items() if not isinstance(t, ad.Zero)}
-    if task.derivative is None:
-        start = {name: operands[name] for name in moving}
-        return jax.jvp(lambda moved: task.reference(operands | moved), [start], [moving])
-    results, moved = task.derivative(task.route, task.spec, operands, moving)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    call = _call(primals, params)
+    named = zip(call.operands, tangents, strict=True)
+    moving = {name: tangent for name, tangent in named if not isinstance(tangent, ad.Zero)}
+    if params["derivative"] is None:
+        start = {name: call.operands[name] for name in moving}
+        return jax.jvp(partial(_reference, call), [start], [moving])
+    results, moved = params["derivative"](params["route"], call.spec, call.operands, moving)
     zeros = {name: ad.Zero(jax.typeof(value).to_tangent_aval()) for name, value in results.items()}
-    return task.listed(results), task.listed(zeros | moved)
+    return [results[name] for name in call.results], [(zeros | moved)[n] for n in call.results]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, task: Task) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Array | None]:
     """A gradient is linear in its cotangents, and linear solvers transpose it again."""
-    operands = task.named(arrays)
+    call = _call(arrays, params)
     zeros = {
         name: ad.zeros_like_aval(operand.aval)
-        for name, operand in operands.items()
+        for name, operand in call.operands.items()
         if ad.is_undefined_primal(operand)
     }
-    _, pullback = jax.vjp(lambda linear: task.reference(operands | linear), zeros)
+    _, pullback = jax.vjp(partial(_reference, call), zeros)
     (grads,) = pullback(list(cotangents))
-    return [grads.get(name) for name in task.operands]
+    return [grads.get(name) for name in call.operands]
 
 
-def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], *, task: Task) -> Any:
-    """Makes the mapped axis one more axis of the problem, so that kernels still apply."""
+def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """Makes the mapped axis one more axis of the call, so that kernels still apply."""
+    call = _call(arrays, params)
     if all(axis is None for axis in axes):
-        return operation_p.bind(*arrays, task=task), [None] * len(task.results)
-    roles = [task.op.operands[name] for name in task.operands]
+        return operation_p.bind(*arrays, **params), [None] * len(call.results)
+    roles = [call.op.operands[name] for name in call.operands]
     stacks = [
         array[None]
         if axis is None and role in (PARAMETER, MASK)
@@ -127,16 +114,16 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], *, 
         for array, axis, role in zip(arrays, axes, roles, strict=True)
     ]
     apart = [role for role, axis in zip(roles, axes, strict=True) if axis is not None]
-    apart += [task.op.results[name] for name in task.results]
-    # The kernels want all axes that count problems to come first.
-    is_stack = isinstance(task.spec, Spec) and task.spec.is_stack(task.call(stacks).x.shape[1:])
-    spec = task.spec.mapped(shared=PARAMETER not in apart and not is_stack)
-    task = replace(task, spec=spec, route=replace(task.route, mapped=True))
-    return operation_p.bind(*stacks, task=task), [0] * len(task.results)
+    apart += [call.op.results[name] for name in call.results]
+    # The kernels want all axes whose members have parameters of their own to come first.
+    is_stack = isinstance(call.spec, Spec) and call.spec.is_stack(_call(stacks, params).x.shape[1:])
+    spec = call.spec.mapped(shared=PARAMETER not in apart and not is_stack)
+    params |= {"spec": spec, "route": replace(params["route"], mapped=True)}
+    return operation_p.bind(*stacks, **params), [0] * len(call.results)
 
 
 def _program(context: mlir.LoweringRuleContext) -> Program:
-    """The only reader of these undocumented attributes."""
+    """The only reader of these undocumented attributes. If one goes, this raises."""
     module = context.module_context
     platform = (context.platforms or module.platforms)[0]
     if module.lowering_parameters.for_export:
@@ -145,18 +132,20 @@ def _program(context: mlir.LoweringRuleContext) -> Program:
     if isinstance(axes, mlir.SPMDAxisContext):
         split = any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
     else:
-        split = getattr(axes, "num_devices", 1) > 1
+        split = axes.num_devices > 1
     obstacle = "XLA partitions this program, and would gather a kernel's input"
     return Program(platform, obstacle if split else None)
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    choice = choose(task.route, task.call(context.avals_in), _program(context))
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    call = _call(context.avals_in, params)
+    choice = choose(params["route"], call, _program(context))
     if (record := choices.get()) is not None:
-        record[task, *context.avals_in] = choice
+        record[call_key(context.avals_in, params)] = choice
 
     def function(*arrays: Array) -> list[Array]:
-        return task.listed(choice.run(task.named(arrays)))
+        results = choice.run(dict(zip(call.operands, arrays, strict=True)))
+        return [results[name] for name in call.results]
 
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 

@@ -1,14 +1,17 @@
-"""Which backend a call gets: the user's request, and the one function that decides."""
+"""Which backend a call gets: the user's request, the one function that decides, and its record."""
 
 import functools
 import importlib
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxnorm._backends.contract import Refusal
 from jaxnorm._backends.operations import Call
@@ -118,9 +121,34 @@ def choose(route: Route, call: Call, program: Program | None) -> Choice:
         return use_xla(answer.reason, fails=program is None)
     if route.requested != "auto":
         return Choice(name, "requested", answer.run)
-    if answer.objection:
-        return use_xla(answer.objection)
+    if answer.why_not_auto:
+        return use_xla(answer.why_not_auto)
     return Choice(name, "a kernel covers this layout and dtype", answer.run)
+
+
+# While `explain` traces, each layer leaves a mark in the jaxpr. Unlike a note taken in Python, a
+# mark is repeated wherever `jit` reuses a trace. The switch is part of jit's cache key, so that no
+# ordinary trace has marks and no explained one lacks them.
+explaining = jax.make_user_context(False)
+# `explain` puts a dict here, and lowering fills in the choice for each call.
+choices: ContextVar[dict[Any, Choice] | None] = ContextVar("choices", default=None)
+
+mark_p = Primitive("jaxnorm_mark")
+mark_p.def_impl(lambda x, choice: x)
+mark_p.def_abstract_eval(lambda x, choice: x)
+ad.defjvp(mark_p, lambda tangent, x, choice: tangent)
+batching.defvectorized(mark_p)
+mlir.register_lowering(mark_p, lambda context, x, choice: [x])
+
+
+def mark(x: jax.Array, route: Route, reason: str = "requested") -> jax.Array:
+    """Starts a layer's call. `reason` says why its route wants no kernels, if it does not."""
+    if not explaining.value:
+        return x
+    choice = BackendChoice(route.layer, x.shape, route.requested, reason)
+    if route.wants_kernels:  # this stands unless an operation follows
+        choice = choice._replace(backend="xla", reason="JAX differentiates the XLA formulas here")
+    return mark_p.bind(x, choice=choice)
 
 
 class _Selection(AbstractContextManager[None]):

@@ -1,16 +1,15 @@
-"""Batch norm and batch renorm."""
+"""Batch norm and batch renorm, the schedule of renorm's limits, and folding either into weights."""
 
 from collections.abc import Hashable
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike, IndexGroups
-from jaxnorm._functional.batch_step import Step, normalize_batch
-from jaxnorm._functional.common import Options
-from jaxnorm._functional.stats import RunningStats
+from jaxnorm._backends.spec import Activation, working_dtype
+from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant
+from jaxnorm._functional.batch_step import normalize_batch
+from jaxnorm._functional.stats import RunningStats, check_stats
 
 
 def batch_norm(
@@ -73,9 +72,24 @@ def batch_norm(
         assert jnp.allclose(stats.mean, 0.2)
         ```
     """
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    step = Step(training, momentum, unbiased, virtual_batch_size)
-    y, stats, _ = normalize_batch(Checker("batch_norm", x), axis, scale, bias, stats, step, options)
+    y, stats, _ = normalize_batch(
+        Checker("batch_norm", x),
+        axis,
+        scale,
+        bias,
+        stats,
+        training=training,
+        momentum=momentum,
+        unbiased=unbiased,
+        virtual_batch_size=virtual_batch_size,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+    )
     return y, stats
 
 
@@ -116,9 +130,124 @@ def batch_renorm(
         rmax: At least 1; may be traced. See `renorm_schedule`.
         dmax: At least 0; may be traced. `rmax=1, dmax=0` is batch norm.
     """
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    step = Step(training, momentum, unbiased, virtual_batch_size, limits=(rmax, dmax))
     y, stats, _ = normalize_batch(
-        Checker("batch_renorm", x), axis, scale, bias, stats, step, options
+        Checker("batch_renorm", x),
+        axis,
+        scale,
+        bias,
+        stats,
+        limits=(rmax, dmax),
+        training=training,
+        momentum=momentum,
+        unbiased=unbiased,
+        virtual_batch_size=virtual_batch_size,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
     )
     return y, stats
+
+
+def renorm_schedule(
+    step: ArrayLike,
+    *,
+    warmup_steps: int = 5_000,
+    rmax: float = 3.0,
+    rmax_step: int = 40_000,
+    dmax: float = 5.0,
+    dmax_step: int = 25_000,
+) -> tuple[Array, Array]:
+    """The limits of `batch_renorm` at a training step. The defaults are the paper's.
+
+    The limits start at 1 and 0, which is batch norm, and open linearly after the warm-up.
+
+    Args:
+        step: The number of steps taken, such as `stats.count`. It may be traced.
+        warmup_steps: How long the limits stay closed.
+        rmax: The final limit on the ratio of deviations.
+        rmax_step: The step that reaches it.
+        dmax: The final limit on the difference of means.
+        dmax_step: The step that reaches it.
+
+    Returns:
+        `(rmax, dmax)`, in float32.
+
+    Example:
+        ```python
+        import jaxnorm
+
+        assert jaxnorm.renorm_schedule(15_000)[1] == 2.5
+        ```
+    """
+    layer = "renorm_schedule"
+    start = check_constant(layer, "warmup_steps", warmup_steps)
+    elapsed = jnp.asarray(step).astype(jnp.float32) - start
+
+    def ramp(name: str, closed: float, limit: float, end: int) -> Array:
+        limit = check_constant(layer, name, limit, low=closed)
+        duration = check_constant(layer, f"{name}_step", end, low=warmup_steps) - start
+        opened = closed + (limit - closed) * (elapsed / (duration or 1))
+        opening = jnp.where(elapsed > 0, opened, closed)
+        return jnp.where(elapsed >= duration, limit, opening)
+
+    return ramp("rmax", 1.0, rmax, rmax_step), ramp("dmax", 0.0, dmax, dmax_step)
+
+
+def fold_batch_norm(
+    kernel: ArrayLike,
+    kernel_bias: ArrayLike | None,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    stats: RunningStats,
+    *,
+    epsilon: float = 1e-5,
+    out_axis: AxesLike = -1,
+) -> tuple[Array, Array]:
+    """Merges batch norm or renorm, as evaluated, into the dense or convolution layer before it.
+
+    Args:
+        kernel: The weights of that layer.
+        kernel_bias: Its bias, or `None`.
+        scale: The norm's scale, or `None`.
+        bias: The norm's bias, or `None`.
+        stats: The norm's running statistics.
+        epsilon: The norm's epsilon.
+        out_axis: The axes of `kernel` that count output features. That is -1 for Flax's `Dense`,
+            `Conv` (grouped too) and `ConvTranspose`, and -2 with `transpose_kernel=True`.
+
+    Returns:
+        The kernel and the bias of one layer that computes both. Each keeps its dtype; a new bias
+        has the kernel's.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        x, kernel, stats = jnp.ones((4, 3)), jnp.ones((3, 2)), jaxnorm.init_stats(2)
+        y, _ = jaxnorm.batch_norm(x @ kernel, None, None, stats, training=False)
+        folded, offset = jaxnorm.fold_batch_norm(kernel, None, None, None, stats)
+        assert jnp.allclose(x @ folded + offset[None], y)
+        ```
+    """
+    check = Checker("fold_batch_norm", kernel, name="kernel")
+    kernel, features = check.x, check.axes("out_axis", out_axis)
+    stats = check_stats(check, stats, features, "out_axis")
+    wide = working_dtype(kernel.dtype, stats.var.dtype)
+
+    def optional(name: str, value: ArrayLike | None, default: float) -> Array | float:
+        if value is None:
+            return default
+        return check.per_feature(name, value, features, "out_axis").astype(wide)
+
+    epsilon = check_constant(check.layer, "epsilon", epsilon)
+    gain = optional("scale", scale, 1.0) * lax.rsqrt(stats.var.astype(wide) + epsilon)
+    centred = optional("kernel_bias", kernel_bias, 0.0) - stats.mean.astype(wide)
+    offset = centred * gain + optional("bias", bias, 0.0)
+    others = [axis for axis in range(kernel.ndim) if axis not in features]
+    folded = kernel.astype(wide) * jnp.expand_dims(gain, others)
+    offset_like = kernel if kernel_bias is None else check.floats("kernel_bias", kernel_bias)
+    return folded.astype(kernel.dtype), offset.astype(offset_like.dtype)

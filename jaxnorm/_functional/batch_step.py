@@ -1,45 +1,32 @@
 """One call of batch norm or renorm, for the functions and the modules alike."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.operations import APPLY
 from jaxnorm._backends.spec import Arrays, Axes, Spec, working_dtype
+from jaxnorm._backends.xla.statistics import count
 from jaxnorm._backends.xla.values import clean_overflow, widen
-from jaxnorm._core.checks import Checker, is_concrete
+from jaxnorm._core.checks import (
+    AxesLike,
+    Checker,
+    check_flag,
+    check_integer,
+    check_scalar,
+    is_concrete,
+)
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.options import AxesLike, check_flag, check_scalar
+from jaxnorm._core.moments import Moments
 from jaxnorm._core.passes import Plan, normalize
-from jaxnorm._functional import renorm
-from jaxnorm._functional.common import Options, prepare, with_room_for_skip
-from jaxnorm._functional.ghosts import check_ghost_size, split_batch
-from jaxnorm._functional.shapes import spread
-from jaxnorm._functional.stats import RunningStats, check_stats
-from jaxnorm._functional.updates import Rule, absorb, check_average
-
-
-@dataclass(frozen=True)
-class Step:
-    """What a call does with the running statistics, not yet checked."""
-
-    training: bool
-    momentum: ArrayLike | None
-    unbiased: bool
-    virtual_batch_size: int | None
-    limits: tuple[ArrayLike, ArrayLike] | None = None  # renorm's rmax and dmax
-    pooled: bool = False  # as in `Rule`; it overrides the momentum
-
-
-class Result(NamedTuple):
-    y: Array
-    stats: RunningStats
-    absorbed: Array | None  # in training, whether the batch entered the statistics
+from jaxnorm._functional.inputs import plan_call, split_axis, spread
+from jaxnorm._functional.stats import RunningStats, absorb, check_average, check_stats
 
 
 def normalize_batch(
@@ -48,37 +35,46 @@ def normalize_batch(
     scale: ArrayLike | None,
     bias: ArrayLike | None,
     stats: RunningStats,
-    step: Step,
-    options: Options,
-) -> Result:
+    *,
+    training: bool,
+    momentum: ArrayLike | None,
+    unbiased: bool,
+    virtual_batch_size: int | None,
+    limits: tuple[ArrayLike, ArrayLike] | None = None,
+    pooled: bool = False,
+    **options: Any,
+) -> tuple[Array, RunningStats, Array | None]:
+    """`y`, the new statistics, and in training whether the batch entered them.
+
+    `limits` are renorm's `rmax` and `dmax`. `pooled` is as for `absorb`, and overrides the
+    momentum. The other `options` are `plan_call`'s.
+    """
     x, layer, features = check.x, check.layer, check.axes("axis", axis)
     reduced = tuple(i for i in range(x.ndim) if i not in features)
-    training = check_flag(layer, "training", step.training)
-    plan, arrays = prepare(check, options, features, reduced, evaluating=not training)
+    training = check_flag(layer, "training", training)
+    plan, arrays = plan_call(check, features, reduced, evaluating=not training, **options)
     parameters = {
         name: check.per_feature(name, value, features)
         for name, value in (("scale", scale), ("bias", bias))
         if value is not None
     }
     state = check_stats(check, stats, features)
-    rate = None if step.momentum is None else 1 - _checked_momentum(check, step.momentum, features)
-    rule = Rule(layer, check_flag(layer, "unbiased", step.unbiased), step.pooled)
-    limits = {}
-    if step.limits is not None:
-        limits["rmax"] = check_scalar(layer, "rmax", step.limits[0], low=1)
-        limits["dmax"] = check_scalar(layer, "dmax", step.limits[1], low=0)
+    rate = None if momentum is None else 1 - _checked_momentum(check, momentum, features)
+    unbiased = check_flag(layer, "unbiased", unbiased)
+    bounds = {}
+    if limits is not None:
+        bounds["rmax"] = check_scalar(layer, "rmax", limits[0], low=1)
+        bounds["dmax"] = check_scalar(layer, "dmax", limits[1], low=0)
     with jax.named_scope(layer):
         if not training:
             y = sharded_like(x, partial(_evaluate, plan.spec), arrays, parameters, state)
-            return Result(y, stats, None)
-        ghost_size = step.virtual_batch_size
-        if ghost_size is not None:
-            ghost_size = check_ghost_size(check, plan, ghost_size)
-        if rate is None and options.mask is not None and plan.sync is None:
-            check_average(check, state, options.mask, reduced)
-        train = partial(_train, plan, ghost_size, rule)
-        like = Result(x, state, state.count)
-        return sharded_like(like, train, arrays, parameters, state, rate, limits)
+            return y, stats, None
+        if virtual_batch_size is not None:
+            virtual_batch_size = _checked_ghost_size(check, plan, virtual_batch_size)
+        if rate is None and "mask" in arrays and plan.sync is None:
+            check_average(check, state, options["mask"], reduced)
+        train = partial(_train, plan, virtual_batch_size, unbiased, pooled)
+        return sharded_like((x, state, state.count), train, arrays, parameters, state, rate, bounds)
 
 
 def _checked_momentum(check: Checker, value: Any, features: Axes) -> Any:
@@ -111,30 +107,69 @@ def _evaluate(spec: Spec, arrays: Arrays, parameters: Arrays, stats: RunningStat
     return clean_overflow(y, arrays.get("mask"))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def _train(
     plan: Plan,
     ghost_size: int | None,
-    rule: Rule,
+    unbiased: bool,
+    pooled: bool,
     arrays: Arrays,
     parameters: Arrays,
     stats: RunningStats,
     rate: Array | None,
     limits: Arrays,
-) -> Result:
-    x, dtype, features_shape = arrays["x"], plan.spec.dtype, stats.var.shape
-    plan, arrays = with_room_for_skip(plan, arrays)
+) -> tuple[Array, RunningStats, Array]:
+    x, mask, features_shape = arrays["x"], arrays.get("mask"), stats.var.shape
+    uneven = mask is not None and any(mask.shape[axis] != 1 for axis in plan.spec.features)
     if limits:  # the correction gives even a layer without parameters a scale and a bias
-        plan = replace(plan, correction=renorm.correction)
+        plan = replace(plan, renorm=True)
         defaults = {"scale": jnp.ones(features_shape), "bias": jnp.zeros(features_shape)}
         parameters = defaults | parameters | {"running_mean": stats.mean, "running_var": stats.var}
     parameters = {name: spread(plan.spec, x, array)[None] for name, array in parameters.items()}
     scalars = limits | {name: array for name, array in arrays.items() if name == "epsilon"}
     large = {name: array for name, array in arrays.items() if name not in scalars}
-    plan, large = split_batch(plan, large, ghost_size)
-    y, _, moments = normalize(plan, large | parameters | scalars)
-    y = clean_overflow(y.astype(dtype).reshape(x.shape), arrays.get("mask"))
+    plan, large = _split_into_ghosts(plan, large, ghost_size)
+    outputs = normalize(plan, large | parameters | scalars)
+    size = outputs["size"] if "size" in outputs else count(plan.spec, large["x"], large.get("mask"))
+    moments = lax.stop_gradient(Moments(size, outputs["mean"], outputs["var"]))
     ghosts = jax.tree.map(lambda array: array.reshape(len(array), *features_shape), moments)
-    mask = arrays.get("mask")
-    uneven = mask is not None and any(mask.shape[axis - 1] != 1 for axis in plan.spec.features[1:])
-    return Result(y, *absorb(rule, stats, ghosts, rate, uneven=uneven))
+    stats, absorbed = absorb(
+        plan.route.layer, stats, ghosts, rate, unbiased=unbiased, pooled=pooled, uneven=uneven
+    )
+    return outputs["y"].reshape(x.shape), stats, absorbed
+
+
+def _checked_ghost_size(check: Checker, plan: Plan, value: int) -> int:
+    """A `virtual_batch_size` that divides the batch of all shards that share statistics."""
+    size = check_integer(check.layer, "virtual_batch_size", value, low=1)
+    if 0 not in plan.spec.reduced:
+        raise check.error(
+            f"virtual_batch_size needs a batch on axis 0, but that is a feature axis of x of "
+            f"shape {check.x.shape}."
+        )
+    for shards in {len(group) for group in plan.sync.groups} if plan.sync else {1}:
+        batch = check.x.shape[0] * shards
+        if batch % size != 0:
+            across = f" ({shards} shards of {check.x.shape[0]})" if shards > 1 else ""
+            raise check.error(
+                f"virtual_batch_size={size} does not divide the batch size {batch}{across}. "
+                "Pass a divisor, or drop the last, smaller batch."
+            )
+    return size
+
+
+def _split_into_ghosts(plan: Plan, inputs: Arrays, size: int | None) -> tuple[Plan, Arrays]:
+    """Adds a leading axis that counts ghost batches: runs of examples that are normalized apart.
+
+    With no `size`, there is one. A ghost batch may straddle shards, so a shard is cut into the
+    largest pieces that never do.
+    """
+    if size is None:
+        inputs = jax.tree.map(lambda array: array[None], inputs)
+    else:
+        batch = inputs["x"].shape[0]
+        piece = size if batch % size == 0 else math.gcd(batch, size)
+        inputs = jax.tree.map(lambda array: split_axis(array, 0, batch // piece, piece), inputs)
+        if plan.sync is not None:
+            plan = replace(plan, sync=replace(plan.sync, pieces=size // piece))
+    return replace(plan, spec=plan.spec.mapped(shared=False)), inputs

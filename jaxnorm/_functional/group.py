@@ -6,10 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike, IndexGroups, check_integer
-from jaxnorm._functional.common import Options
-from jaxnorm._functional.stateless import Affine, Layout, normalize_stateless
+from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_integer
+from jaxnorm._functional.stateless import Layout, normalize_stateless
 
 
 def group_norm(
@@ -42,8 +40,20 @@ def group_norm(
     """
     check = Checker("group_norm", x)
     layout = group_layout(check, axis, reduction_axes, num_groups)
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    return normalize_stateless(check, layout, Affine(scale, bias, scale_offset), options).y
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        scale_offset=scale_offset,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+    )
 
 
 def instance_norm(
@@ -76,8 +86,20 @@ def instance_norm(
             f"x of shape {check.x.shape} has nothing to reduce: no axis is left beside the batch "
             f"and the features on axis={axis}. It needs a spatial axis."
         )
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    return normalize_stateless(check, layout, Affine(scale, bias, scale_offset), options).y
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        scale_offset=scale_offset,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+    )
 
 
 def group_layout(

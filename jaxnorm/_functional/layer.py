@@ -6,10 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike, IndexGroups
-from jaxnorm._functional.common import Options
-from jaxnorm._functional.stateless import Affine, Layout, normalize_stateless
+from jaxnorm._core.checks import AxesLike, Checker, IndexGroups
+from jaxnorm._functional.stateless import Layout, normalize_stateless
 
 
 def layer_norm(
@@ -66,9 +64,21 @@ def layer_norm(
     """
     check = Checker("layer_norm", x)
     layout = layer_layout(check, axis, reduction_axes, axis_name, center=True)
-    affine = Affine(scale, bias, scale_offset, cast_before_scale)
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    return normalize_stateless(check, layout, affine, options).y
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        scale_offset=scale_offset,
+        cast_before_scale=cast_before_scale,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+    )
 
 
 def rms_norm(
@@ -94,9 +104,21 @@ def rms_norm(
     """
     check = Checker("rms_norm", x)
     layout = layer_layout(check, axis, reduction_axes, axis_name, center=False)
-    affine = Affine(scale, bias, scale_offset, cast_before_scale)
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    return normalize_stateless(check, layout, affine, options).y
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        scale_offset=scale_offset,
+        cast_before_scale=cast_before_scale,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+    )
 
 
 def add_layer_norm(
@@ -124,13 +146,22 @@ def add_layer_norm(
     """
     check = Checker("add_layer_norm", x)
     layout = layer_layout(check, axis, reduction_axes, axis_name, center=True)
-    affine = Affine(scale, bias, scale_offset, cast_before_scale)
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    y, total = normalize_stateless(
-        check, layout, affine, options, check.like_x("residual", residual)
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        residual=check.like_x("residual", residual),
+        scale_offset=scale_offset,
+        cast_before_scale=cast_before_scale,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
     )
-    assert total is not None
-    return y, total
 
 
 def add_rms_norm(
@@ -154,13 +185,22 @@ def add_rms_norm(
     """`(rms_norm(x + residual), x + residual)`. The arguments are those of `add_layer_norm`."""
     check = Checker("add_rms_norm", x)
     layout = layer_layout(check, axis, reduction_axes, axis_name, center=False)
-    affine = Affine(scale, bias, scale_offset, cast_before_scale)
-    options = Options(epsilon, mask, skip, activation, axis_name, axis_index_groups, dtype)
-    y, total = normalize_stateless(
-        check, layout, affine, options, check.like_x("residual", residual)
+    return normalize_stateless(
+        check,
+        layout,
+        scale,
+        bias,
+        residual=check.like_x("residual", residual),
+        scale_offset=scale_offset,
+        cast_before_scale=cast_before_scale,
+        epsilon=epsilon,
+        mask=mask,
+        skip=skip,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
     )
-    assert total is not None
-    return y, total
 
 
 def layer_layout(

@@ -1,4 +1,4 @@
-"""Division by a length or a deviation: what L2 norm and the norms of weights share.
+"""Division by a length or a deviation: L2 norm, weight norm and weight standardization.
 
 A length is `sqrt(count)` root mean squares. So dividing by one is RMS norm with a smaller epsilon
 and a smaller scale, and runs on the same kernels.
@@ -16,12 +16,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import EPSILON_RULES, Arrays, EpsilonRule, working_dtype
 from jaxnorm._backends.xla.epsilon_rules import rescaled
-from jaxnorm._core.checks import Checker
+from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_flag
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.options import AxesLike, check_constant
 from jaxnorm._core.passes import Plan, normalize
-from jaxnorm._functional.common import Options, prepare
-from jaxnorm._functional.shapes import spread
+from jaxnorm._functional.inputs import plan_call, spread
 from jaxnorm._functional.stateless import Layout
 
 
@@ -32,7 +30,7 @@ def check_rule(layer: str, rule: Any) -> EpsilonRule:
     raise ValueError(f"{layer}: epsilon_rule is {rule!r}, but must be one of {EPSILON_RULES}.")
 
 
-def divide(
+def _divide(
     check: Checker,
     layout: Layout,
     scale: ArrayLike | None,
@@ -44,8 +42,10 @@ def divide(
 ) -> Array:
     """`x * scale`, perhaps centred, over its length or else its deviation on the reduced axes."""
     x, rule = check.x, check_rule(check.layer, epsilon_rule)
-    options = Options(check_constant(check.layer, "epsilon", epsilon), dtype=dtype)
-    plan, arrays = prepare(check, options, layout.features, layout.reduced, center=layout.center)
+    epsilon = check_constant(check.layer, "epsilon", epsilon)
+    plan, arrays = plan_call(
+        check, layout.features, layout.reduced, center=layout.center, epsilon=epsilon, dtype=dtype
+    )
     plan = replace(plan, spec=replace(plan.spec, epsilon_rule=rule))
     if scale is not None:
         arrays["scale"] = check.per_feature("scale", scale, layout.features)
@@ -71,7 +71,7 @@ def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
             inputs["epsilon"] = rescaled(spec, factor)
             plan = replace(plan, route=replace(plan.route, requested="autodiff"))
         inputs["scale"] = inputs.get("scale", jnp.ones((1,) * x.ndim, wide)) * factor
-    return normalize(plan, inputs)[0]
+    return normalize(plan, inputs)["y"]
 
 
 def l2_normalize(
@@ -103,6 +103,83 @@ def l2_normalize(
     check = Checker("l2_normalize", x)
     axes = check.axes("axis", axis)
     layout = Layout(features=axes, reduced=axes, center=False)
-    return divide(
+    return _divide(
         check, layout, None, by_length=True, epsilon=epsilon, epsilon_rule=epsilon_rule, dtype=dtype
+    )
+
+
+def kernel_layout(check: Checker, axis: AxesLike, *, center: bool = False) -> Layout:
+    """`axis` names the output features, and every other axis is reduced."""
+    features = check.axes("axis", axis)
+    return Layout(features, tuple(a for a in range(check.x.ndim) if a not in features), center)
+
+
+def weight_norm(
+    kernel: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    axis: AxesLike = -1,
+    epsilon: float = 1e-12,
+) -> Array:
+    """Gives each output feature's weights the length `scale` (Salimans and Kingma, 2016).
+
+    The result is `scale * kernel / sqrt(sum(kernel**2) + epsilon)`, in the kernel's dtype.
+
+    Args:
+        kernel: The weights.
+        scale: Of the output features' shape. `None` is 1.
+        axis: The axis or axes of the output features. The others are summed over.
+        epsilon: Keeps the divisor from zero.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        kernel = jaxnorm.weight_norm(jnp.ones((4, 2)), jnp.array([1.0, 3.0]))
+        assert jnp.allclose(jnp.linalg.norm(kernel, axis=0), jnp.array([1.0, 3.0]))
+        ```
+    """
+    check = Checker("weight_norm", kernel, "kernel")
+    layout = kernel_layout(check, axis)
+    return _divide(check, layout, scale, by_length=True, epsilon=epsilon, epsilon_rule="inside")
+
+
+def standardize_weights(
+    kernel: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    axis: AxesLike = -1,
+    epsilon: float = 1e-5,
+    epsilon_rule: EpsilonRule = "inside",
+    fan_in: bool = False,
+) -> Array:
+    """Centres each output feature's weights and divides by their deviation (Qiao et al., 2019).
+
+    Args:
+        kernel: The weights. The result has their dtype.
+        scale: Multiplies the result. It has the output features' shape.
+        axis: The axis or axes of the output features. The others are averaged over.
+        epsilon: Keeps the divisor from zero.
+        epsilon_rule: How it does so; see `l2_normalize`.
+        fan_in: Whether to divide by the length of the centred weights, which is the deviation
+            times the root of the fan-in. A layer then keeps the variance of its input.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        kernel = jaxnorm.standardize_weights(jnp.array([[1.0], [5.0]]))
+        assert jnp.allclose(kernel, jnp.array([[-1.0], [1.0]]))
+        ```
+    """
+    check = Checker("standardize_weights", kernel, "kernel")
+    layout = kernel_layout(check, axis, center=True)
+    if not layout.reduced:
+        raise check.error(
+            f"axis={axis} names every axis of a kernel of shape {check.x.shape}, so the result "
+            "would be zero. Name only the output features."
+        )
+    fan_in = check_flag(check.layer, "fan_in", fan_in)
+    return _divide(
+        check, layout, scale, by_length=fan_in, epsilon=epsilon, epsilon_rule=epsilon_rule
     )

@@ -1,27 +1,60 @@
 """Local response normalization."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._backends.spec import WindowSpec
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.explain import mark
+from jaxnorm._backends.operations import LRN_BACKWARD, LRN_FORWARD, OPERANDS, Call
+from jaxnorm._backends.spec import Arrays, WindowSpec
+from jaxnorm._backends.xla import local_response
+from jaxnorm._core import derivatives
+from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_integer
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
-from jaxnorm._core.options import AxesLike, check_constant, check_integer
-from jaxnorm._core.passes import WindowPlan, normalize_locally
-from jaxnorm._core.routing import current_route
+from jaxnorm._core.primitive import run
+from jaxnorm._core.routing import Route, current_route, mark
 
-_compute = jax.jit(normalize_locally, static_argnums=0, inline=True)
+
+@dataclass(frozen=True)
+class _WindowPlan:
+    """The layer's `derivatives.Passes`."""
+
+    route: Route
+    spec: WindowSpec
+
+    def has_gradient(self, name: str) -> bool:
+        return OPERANDS[name].gradient is not None
+
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        return run(self.route, Call(LRN_FORWARD, self.spec, inputs, ("y",))), inputs
+
+    def backward(self, saved: Arrays, cotangents: Arrays, wanted: Collection[str]) -> Arrays:
+        if "y" not in cotangents:
+            return {}
+        call = Call(LRN_BACKWARD, self.spec, saved | {"dy": cotangents["y"]}, ("dx",))
+        return {"x": run(self.route, call)["dx"]}
+
+    def formulas(self, inputs: Arrays) -> Arrays:
+        return local_response.differentiable(self.spec, inputs["x"])
+
+    def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        return inputs
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
-def _compute_by_shard(plan: WindowPlan, x: Array) -> Array:
-    return on_each_shard(x, partial(normalize_locally, plan), x)
+def _compute(plan: _WindowPlan, x: Array) -> Array:
+    if plan.route.requested == "autodiff":
+        return plan.formulas({"x": x})["y"]
+    return derivatives.differentiable(plan, {"x": x})["y"]
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _compute_by_shard(plan: _WindowPlan, x: Array) -> Array:
+    return on_each_shard(x, partial(_compute, plan), x)
 
 
 def local_response_norm(
@@ -69,7 +102,7 @@ def local_response_norm(
         alpha=check_constant(layer, "alpha", alpha),
         beta=check_constant(layer, "beta", beta, low=-math.inf),
     )
-    plan = WindowPlan(current_route(layer), spec)
+    plan = _WindowPlan(current_route(layer), spec)
     x = mark(x, plan.route)
     with jax.named_scope(layer):
         if plan.route.wants_kernels and splits_only(x, set(range(x.ndim)) - {channel}):

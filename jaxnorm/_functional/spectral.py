@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import EpsilonRule, Spec, working_dtype
 from jaxnorm._backends.xla.normalize import inverse_deviation
 from jaxnorm._backends.xla.values import widen
-from jaxnorm._core.checks import Checker
+from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_integer
 from jaxnorm._core.meshes import sharded_like, vary_together
-from jaxnorm._core.options import AxesLike, check_constant, check_integer
-from jaxnorm._functional.weights import kernel_layout
+from jaxnorm._functional.lengths import kernel_layout
 
 
 class Spectral(NamedTuple):

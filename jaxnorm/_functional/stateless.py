@@ -7,34 +7,21 @@ parameters, or composes other steps, is done here once for all backends.
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._backends.spec import Arrays, Axes, Spec, working_dtype
-from jaxnorm._backends.xla.activations import RULES
+from jaxnorm._backends.spec import Arrays, Axes, Spec, promoted, working_dtype
+from jaxnorm._backends.xla.activations import FORMULAS
 from jaxnorm._backends.xla.values import clean_overflow, widen
-from jaxnorm._core.checks import Checker
+from jaxnorm._core.checks import Checker, check_constant, check_flag
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
-from jaxnorm._core.options import check_constant, check_flag
 from jaxnorm._core.passes import Plan, normalize
-from jaxnorm._functional.common import Options, prepare, promoted, with_room_for_skip
-from jaxnorm._functional.shapes import split_axis, spread
+from jaxnorm._functional.inputs import plan_call, split_axis, spread
 
 Modulation = tuple[ArrayLike | None, ArrayLike | None]
-
-
-@dataclass(frozen=True)
-class Affine:
-    """The parameters and how they apply, not yet checked."""
-
-    scale: ArrayLike | None
-    bias: ArrayLike | None
-    scale_offset: float = 0.0
-    cast_before_scale: bool = False
-    modulation: Modulation | None = None
 
 
 @dataclass(frozen=True)
@@ -47,44 +34,39 @@ class Layout:
     groups: int | None = None
 
 
-class Result(NamedTuple):
-    y: Array
-    total: Array | None  # x + residual
-
-
-@dataclass(frozen=True)
-class _Form:
-    """All that is static about a call."""
-
-    plan: Plan
-    groups: int | None
-    scale_offset: float
-    cast_before_scale: bool
-
-
 def normalize_stateless(
     check: Checker,
     layout: Layout,
-    affine: Affine,
-    options: Options,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    *,
+    scale_offset: float,
+    cast_before_scale: bool = False,
+    modulation: Modulation | None = None,
     residual: ArrayLike | None = None,
-) -> Result:
-    plan, arrays = prepare(check, options, layout.features, layout.reduced, center=layout.center)
+    **options: Any,
+) -> Any:
+    """`y`, or with a residual `(y, x + residual)`. The other `options` are `plan_call`'s."""
+    plan, arrays = plan_call(
+        check, layout.features, layout.reduced, center=layout.center, **options
+    )
     if residual is not None:
         arrays["residual"] = check.like_x("residual", residual)
-    form = _Form(
+    static = (
         plan,
         layout.groups,
-        check_constant(check.layer, "scale_offset", affine.scale_offset, low=-math.inf),
-        check_flag(check.layer, "cast_before_scale", affine.cast_before_scale),
+        check_constant(check.layer, "scale_offset", scale_offset, low=-math.inf),
+        check_flag(check.layer, "cast_before_scale", cast_before_scale),
     )
-    parameters = _checked_parameters(check, affine, layout)
-    like = Result(check.x, None if residual is None else check.x)
+    parameters = _checked_parameters(check, layout, scale, bias, modulation)
     unreduced = set(range(check.x.ndim)) - set(layout.reduced)
     with jax.named_scope(check.layer):
         if plan.route.wants_kernels and splits_only(check.x, unreduced):
-            return _compute_by_shard(form, arrays, parameters)
-        return sharded_like(like, partial(_compute, form), arrays, parameters)
+            y, total = _compute_by_shard(static, arrays, parameters)
+        else:
+            like = (check.x, None if residual is None else check.x)
+            y, total = sharded_like(like, partial(_compute, *static), arrays, parameters)
+    return y if residual is None else (y, total)
 
 
 def check_modulation(layer: str, modulation: Any) -> Modulation:
@@ -95,11 +77,13 @@ def check_modulation(layer: str, modulation: Any) -> Modulation:
     return modulation[0], modulation[1]
 
 
-def _checked_parameters(check: Checker, affine: Affine, layout: Layout) -> Arrays:
-    stretch, shift = check_modulation(check.layer, affine.modulation)
+def _checked_parameters(
+    check: Checker, layout: Layout, scale: Any, bias: Any, modulation: Any
+) -> Arrays:
+    stretch, shift = check_modulation(check.layer, modulation)
     given = {
-        "scale": ("scale", affine.scale),
-        "bias": ("bias", affine.bias),
+        "scale": ("scale", scale),
+        "bias": ("bias", bias),
         "stretch": ("modulation's scale", stretch),
         "shift": ("modulation's shift", shift),
     }
@@ -115,25 +99,34 @@ def _checked_parameters(check: Checker, affine: Affine, layout: Layout) -> Array
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
-def _compute_by_shard(form: _Form, arrays: Arrays, parameters: Arrays) -> Result:
-    x = _wider_first(arrays)["x"]
-    parameters = {name: spread(form.plan.spec, x, p) for name, p in parameters.items()}
-    return on_each_shard(arrays["x"], partial(_compute, form), arrays, parameters)
+def _compute_by_shard(static: Any, arrays: Arrays, parameters: Arrays) -> Any:
+    """`static` holds the first arguments of `_compute`."""
+    spec, x = static[0].spec, _wider_first(arrays)["x"]
+    parameters = {name: spread(spec, x, p) for name, p in parameters.items()}
+    return on_each_shard(arrays["x"], partial(_compute, *static), arrays, parameters)
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
-def _compute(form: _Form, arrays: Arrays, parameters: Arrays) -> Result:
-    plan, arrays = form.plan, _wider_first(arrays)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _compute(
+    plan: Plan,
+    groups: int | None,
+    scale_offset: float,
+    cast_before_scale: bool,
+    arrays: Arrays,
+    parameters: Arrays,
+) -> tuple[Array, Array | None]:
+    """`y`, and the total if there is a residual."""
+    arrays = _wider_first(arrays)
     parameters = {name: spread(plan.spec, arrays["x"], p) for name, p in parameters.items()}
-    if form.scale_offset and "scale" in parameters:
-        parameters["scale"] += form.scale_offset
-    if not form.cast_before_scale:
-        return _normalize(plan, form.groups, arrays, _modulated(parameters))
+    if scale_offset and "scale" in parameters:
+        parameters["scale"] += scale_offset
+    if not cast_before_scale:
+        return _normalize(plan, groups, arrays, _modulated(parameters))
     skip = arrays.pop("skip", None)
     bare = replace(plan, spec=replace(plan.spec, activation=None))
-    h, total = _normalize(bare, form.groups, arrays, {})
+    h, total = _normalize(bare, groups, arrays, {})
     y = _finish_in_steps(plan.spec, h, parameters, skip)
-    return Result(clean_overflow(y, arrays.get("mask")), total)
+    return clean_overflow(y, arrays.get("mask")), total
 
 
 def _wider_first(arrays: Arrays) -> Arrays:
@@ -174,10 +167,12 @@ def _finish_in_steps(spec: Spec, h: Array, parameters: Arrays, skip: Array | Non
         z *= 1 + parameters["stretch"].astype(wide)
     for addend in (parameters.get("shift"), skip):
         z = z if addend is None else z + addend.astype(wide)
-    return RULES[spec.activation].differentiable(z).astype(spec.dtype)
+    return FORMULAS[spec.activation].differentiable(z).astype(spec.dtype)
 
 
-def _normalize(plan: Plan, groups: int | None, arrays: Arrays, parameters: Arrays) -> Result:
+def _normalize(
+    plan: Plan, groups: int | None, arrays: Arrays, parameters: Arrays
+) -> tuple[Array, Array | None]:
     shape, spec = arrays["x"].shape, plan.spec
     varied = {axis for p in parameters.values() for axis, n in enumerate(p.shape) if n != 1}
     features, reduced = varied.union(spec.features), spec.reduced
@@ -191,5 +186,5 @@ def _normalize(plan: Plan, groups: int | None, arrays: Arrays, parameters: Array
         features = {channel, *(axis + (axis >= channel) for axis in features)}
         reduced = tuple(axis + (axis >= channel) for axis in reduced)
     plan = replace(plan, spec=replace(spec, features=tuple(sorted(features)), reduced=reduced))
-    y, total, _ = normalize(*with_room_for_skip(plan, inputs))
-    return Result(clean_overflow(y.astype(spec.dtype).reshape(shape), arrays.get("mask")), total)
+    outputs = normalize(plan, inputs)
+    return outputs["y"].reshape(shape), outputs["total"] if "residual" in arrays else None

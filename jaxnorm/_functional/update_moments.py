@@ -3,24 +3,20 @@
 import math
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorm._backends import operations as ops
 from jaxnorm._backends.spec import Arrays, Shape
-from jaxnorm._backends.xla.statistics import count
-from jaxnorm._core.accumulation import Total, absorb, add_integer
+from jaxnorm._backends.xla.tuning import barrier
 from jaxnorm._core.checks import Checker
-from jaxnorm._core.collectives import merge_moments
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.moments import Moments
+from jaxnorm._core.moments import Moments, pool
 from jaxnorm._core.passes import Plan
-from jaxnorm._core.primitive import run
-from jaxnorm._functional.common import Options, prepare
+from jaxnorm._functional.inputs import plan_call
 from jaxnorm._functional.running_moments import Leaf, RunningMoments, check_moments, match
 
 
@@ -61,9 +57,11 @@ def update_moments(
     valid = None if mask is None else _checked_mask(leaves[0].check, mask, batch_shape)
     plans, inputs = [], []
     for leaf, mean in zip(leaves, jax.tree.leaves(moments.mean), strict=True):
-        axes, options = range(leaf.check.x.ndim), Options(0, axis_name=axis_name, dtype=mean.dtype)
+        axes = range(leaf.check.x.ndim)
         features, reduced = tuple(axes[len(batch_shape) :]), tuple(axes[: len(batch_shape)])
-        plan, arrays = prepare(leaf.check, options, features, reduced)
+        plan, arrays = plan_call(
+            leaf.check, features, reduced, epsilon=0, axis_name=axis_name, dtype=mean.dtype
+        )
         if valid is not None:
             arrays["mask"] = valid.reshape(valid.shape + (1,) * mean.ndim)
         plans.append(plan)
@@ -113,11 +111,53 @@ def _examples(plan: Plan, inputs: Arrays) -> Array:
 
 def _measure(plan: Plan, inputs: Arrays) -> Moments:
     """One leaf's moments over all shards, in the shape and dtype of its state."""
-    local = run(ops.MOMENTS, plan.route, plan.spec, inputs, ("mean", "var"))
-    moments = Moments(count(plan.spec, inputs["x"], inputs.get("mask")), **local)
-    if plan.sync is not None:
-        moments, _ = merge_moments(plan.sync, moments)
+    moments, _ = plan.measure(inputs["x"], inputs.get("mask"))
     return jax.tree.map(lambda a: a.squeeze(plan.spec.reduced).astype(plan.spec.dtype), moments)
+
+
+class _Total(NamedTuple):
+    """A sum that keeps absorbing steps far below its last bit. In float32 it holds 48 bits."""
+
+    value: Array
+    remainder: Array  # what rounding left out of the value
+
+
+def _exact_sum(a: Array, b: Array) -> _Total:
+    """Knuth's two-sum. The barrier keeps XLA from simplifying the remainder to zero."""
+    value = barrier(a + b)
+    b_part = value - a
+    return _Total(value, (a - (value - b_part)) + (b - b_part))
+
+
+def _add(total: _Total, step: Array) -> _Total:
+    value, lost = _exact_sum(total.value, step)
+    return _exact_sum(value, total.remainder + lost)
+
+
+def _add_integer(total: _Total, step: Array) -> _Total:
+    """Exact for any uint32, which goes in two pieces that float32 holds."""
+    low = step % 2**16
+    dtype = total.value.dtype
+    return _add(_add(total, (step - low).astype(dtype)), low.astype(dtype))
+
+
+def _absorb(size: Array, mean: _Total, var: _Total, batch: Moments) -> tuple[_Total, _Total]:
+    """The mean and variance of `size` values and a batch together.
+
+    Pooling is unchanged by an offset to all means, or to all variances. Measured from the larger
+    set's, it gives the small steps to add to those, with nothing rounded away.
+    """
+    sizes = jnp.stack([jnp.broadcast_to(size, batch.size.shape), batch.size])
+
+    def from_larger(old: _Total, value: Array) -> tuple[_Total, Array]:
+        new = _Total(value, jnp.zeros_like(value))
+        origin = jax.tree.map(lambda a, b: jnp.where(size >= batch.size, a, b), old, new)
+        gaps = [(t.value - origin.value) + (t.remainder - origin.remainder) for t in (old, new)]
+        return origin, jnp.stack(gaps)
+
+    (mean, means), (var, variances) = from_larger(mean, batch.mean), from_larger(var, batch.var)
+    steps = pool(Moments(sizes, means, variances), axis=0)
+    return _add(mean, steps.mean), _add(var, steps.var)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -125,18 +165,18 @@ def _update(plans: tuple[Plan, ...], old: RunningMoments, inputs: list[Arrays]) 
     old, inputs = lax.stop_gradient((old, inputs))
     structure: Any = jax.tree.structure(old.mean)
 
-    def totals(values: object, remainders: object) -> list[Total]:
-        return list(map(Total, jax.tree.leaves(values), jax.tree.leaves(remainders)))
+    def totals(values: object, remainders: object) -> list[_Total]:
+        return list(map(_Total, jax.tree.leaves(values), jax.tree.leaves(remainders)))
 
-    def trees(totals: list[Total]) -> list[object]:
+    def trees(totals: list[_Total]) -> list[object]:
         return [structure.unflatten(arrays) for arrays in zip(*totals, strict=True)]
 
     means, variances = totals(old.mean, old.mean_remainder), totals(old.var, old.var_remainder)
     for i, (plan, arrays) in enumerate(zip(plans, inputs, strict=True)):
         size, batch = old.count.astype(plan.spec.dtype), _measure(plan, arrays)
-        means[i], variances[i] = absorb(size, means[i], variances[i], batch)
+        means[i], variances[i] = _absorb(size, means[i], variances[i], batch)
     examples = _examples(plans[0], inputs[0])
-    total = add_integer(Total(old.count, old.count_remainder), examples)
+    total = _add_integer(_Total(old.count, old.count_remainder), examples)
     (mean, mean_remainder), (var, var_remainder) = trees(means), trees(variances)
     new = RunningMoments(mean, var, total.value, mean_remainder, var_remainder, total.remainder)
 

@@ -3,19 +3,16 @@
 The function takes one counter, and a module has up to three. Each mode picks its own.
 """
 
-from dataclasses import replace
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._core.options import check_flag
-from jaxnorm._functional.batch_step import Step, normalize_batch
-from jaxnorm._functional.common import Options
-from jaxnorm._functional.stats import RunningStats
-from jaxnorm._functional.updates import advance
+from jaxnorm._core.checks import check_flag
+from jaxnorm._functional.batch_step import normalize_batch
+from jaxnorm._functional.stats import RunningStats, advance
 from jaxnorm._modules.options import Limit
 from jaxnorm._modules.store import Store, as_addend, as_array, checker, feature_shape
 
@@ -29,16 +26,6 @@ AVERAGED = "recalibration_batches"
 FROZEN = -1  # what a frozen layer writes in its tally
 
 
-class Request(NamedTuple):
-    """The arguments of a call, after `x`."""
-
-    use_running_average: bool | None
-    mask: ArrayLike | None
-    skip: ArrayLike | None
-    update_stats: bool
-    finetune: bool
-
-
 class Mode(Enum):
     """What becomes of the running statistics. The value names the counter that this takes."""
 
@@ -49,28 +36,26 @@ class Mode(Enum):
     RECALIBRATE_AVERAGED = AVERAGED
 
 
-def _mode(layer: Any, request: Request, tally: str | None) -> Mode:
+def _mode(
+    layer: Any,
+    tally: str | None,
+    *,
+    use_running_average: bool | None,
+    update_stats: bool,
+    finetune: bool,
+) -> Mode:
     if layer.frozen:
         return Mode.EVALUATE
     if tally is not None:
         return Mode(tally)
-    if request.use_running_average:
+    if use_running_average:
         return Mode.EVALUATE
-    if request.use_running_average is None and request.update_stats and not request.finetune:
+    if use_running_average is None and update_stats and not finetune:
         raise ValueError(
             f"{type(layer).__name__}: use_running_average is not set. Pass it to the constructor "
             "or to the call: False to train, True to evaluate."
         )
-    return Mode.AVERAGE if request.finetune or layer.momentum is None else Mode.BLEND
-
-
-def _check_flags(layer: Any, request: Request) -> None:
-    name = type(layer).__name__
-    check_flag(name, "frozen", layer.frozen)
-    check_flag(name, "update_stats", request.update_stats)
-    check_flag(name, "finetune", request.finetune)
-    if request.use_running_average is not None:
-        check_flag(name, "use_running_average", request.use_running_average)
+    return Mode.AVERAGE if finetune or layer.momentum is None else Mode.BLEND
 
 
 def _counter(store: Store, name: str | None) -> Array:
@@ -78,30 +63,45 @@ def _counter(store: Store, name: str | None) -> Array:
     return jnp.zeros((), jnp.int32) if count is None else jnp.asarray(count)
 
 
-def _step(store: Store, mode: Mode, stores: bool, limits: tuple[Limit, Limit] | None) -> Step:
+def _update_options(
+    store: Store, mode: Mode, stores: bool, limits: tuple[Limit, Limit] | None
+) -> dict[str, Any]:
+    """The options of `normalize_batch` that depend on the mode."""
     layer = store.layer
     # Models are usually initialized on a batch of any size.
     ghost_size = None if store.initializing else layer.virtual_batch_size
-    step = Step(mode is not Mode.EVALUATE, layer.momentum, layer.unbiased, ghost_size)
+    options = {"momentum": layer.momentum, "virtual_batch_size": ghost_size}
     if mode is Mode.RECALIBRATE_POOLED:
-        return replace(step, pooled=True, virtual_batch_size=None)
+        return options | {"pooled": True, "virtual_batch_size": None}
     if mode in (Mode.AVERAGE, Mode.RECALIBRATE_AVERAGED):
-        step = replace(step, momentum=None if stores else 1.0)
+        options["momentum"] = None if stores else 1.0
     # Renorm recalibrates as batch norm: its correction would pull towards the stale statistics.
     if limits is None or mode is Mode.RECALIBRATE_AVERAGED:
-        return step
+        return options
     rmax, dmax = (limit(_counter(store, STEPS)) if callable(limit) else limit for limit in limits)
-    return replace(step, limits=(rmax, dmax))
+    return options | {"limits": (rmax, dmax)}
 
 
 def batch_norm(
-    store: Store, x: ArrayLike, request: Request, limits: tuple[Limit, Limit] | None
+    store: Store,
+    x: ArrayLike,
+    limits: tuple[Limit, Limit] | None,
+    *,
+    use_running_average: bool | None,
+    mask: ArrayLike | None,
+    skip: ArrayLike | None,
+    update_stats: bool,
+    finetune: bool,
 ) -> Array:
     """Batch norm, or renorm if there are `limits`."""
-    layer = store.layer
-    _check_flags(layer, request)
+    layer, name = store.layer, type(store.layer).__name__
+    check_flag(name, "frozen", layer.frozen)
+    check_flag(name, "update_stats", update_stats)
+    check_flag(name, "finetune", finetune)
+    if use_running_average is not None:
+        check_flag(name, "use_running_average", use_running_average)
     x = as_array(layer, x)
-    skip = as_addend(layer, x, request.skip, "skip")
+    skip = as_addend(layer, x, skip, "skip")
     shape = feature_shape(layer, x, layer.axis)
     x, scale, bias, dtype = store.operands(x, shape, [skip])
     check = checker("batch_norm" if limits is None else "batch_renorm", x, dtype)
@@ -109,27 +109,39 @@ def batch_norm(
     if jnp.iscomplexobj(check.x) and not jnp.iscomplexobj(mean):
         mean = mean.astype(check.x.dtype)
     if store.initializing:
-        _add_counters(store, renorm=limits is not None, finetune=request.finetune)
+        _add_counters(store, renorm=limits is not None, finetune=finetune)
 
-    tally = next((name for name in (POOLED, AVERAGED) if store.read(name) is not None), None)
-    mode = _mode(layer, request, tally)
-    stores = mode is not Mode.EVALUATE and request.update_stats and not store.initializing
+    tally = next((key for key in (POOLED, AVERAGED) if store.read(key) is not None), None)
+    mode = _mode(
+        layer,
+        tally,
+        use_running_average=use_running_average,
+        update_stats=update_stats,
+        finetune=finetune,
+    )
+    stores = mode is not Mode.EVALUATE and update_stats and not store.initializing
     count = _counter(store, mode.value)
     if count.shape == (var.size,):  # one for each feature, flat as NNX keeps them
         count = count.reshape(var.shape)
     stats = RunningStats(mean, var, count)
-    axis_name = None if store.initializing else layer.axis_name
-    options = Options(
-        layer.epsilon,
-        request.mask,
-        skip,
-        layer.activation,
-        axis_name,
-        layer.axis_index_groups,
-        dtype,
+    options = _update_options(store, mode, stores, limits)
+    y, new, absorbed = normalize_batch(
+        check,
+        layer.axis,
+        scale,
+        bias,
+        stats,
+        training=mode is not Mode.EVALUATE,
+        unbiased=layer.unbiased,
+        epsilon=layer.epsilon,
+        mask=mask,
+        skip=skip,
+        activation=layer.activation,
+        axis_name=None if store.initializing else layer.axis_name,
+        axis_index_groups=layer.axis_index_groups,
+        dtype=dtype,
+        **options,
     )
-    step = _step(store, mode, stores, limits)
-    y, new, absorbed = normalize_batch(check, layer.axis, scale, bias, stats, step, options)
 
     if tally is not None and layer.frozen and store.writable(tally):
         store.write(tally, jnp.full_like(_counter(store, tally), FROZEN))
@@ -139,7 +151,7 @@ def batch_norm(
             store.write(mode.value, new.count)
         store.write("mean", new.mean)
         store.write("var", new.var)
-        if step.limits is not None and not request.finetune:
+        if "limits" in options and not finetune:
             store.write(STEPS, advance(_counter(store, STEPS), jnp.any(absorbed)))
     return y
 

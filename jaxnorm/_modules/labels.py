@@ -7,24 +7,26 @@ from typing import Any
 
 import jax
 from flax import linen as nn
-from flax import nnx
 
-from jaxnorm._modules.bridges import Path, converting, is_bridge_call, surround
+from jaxnorm._modules.bridges import Path, converting, is_bridge_call
 
 OTHER = "other"
 NORM_LABELS = {"scale": "norm_scale", "bias": "norm_bias"}
 
 LINEN_NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm)
-NNX_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 
 # Part of jit's cache key. Without it, a layer inside a cached `nn.jit` would never be seen.
 _search = jax.make_user_context(None)
 
 
 class NormSearch:
-    """Collects the paths of norm layers: NNX's by looking, and linen's by watching a call."""
+    """Collects the paths of norm layers: NNX's by looking, and linen's by watching a call.
 
-    def __init__(self) -> None:
+    `visit(search, root, model)` does the looking, for the NNX model in a `ToLinen`.
+    """
+
+    def __init__(self, visit: Callable[["NormSearch", Path, Any], Any]) -> None:
+        self._visit = visit
         self.paths: set[Path] = set()
         self._root: Path | None = ()  # of the linen model that is running, if it has a known one
 
@@ -37,18 +39,6 @@ class NormSearch:
         with _search(object()), nn.intercept_methods(self._intercept):
             jax.eval_shape(run)
 
-    def visit(self, root: Path, model: Any) -> Any:
-        """Notes the norms of an NNX model. Returns a copy whose bridges report to `trace`."""
-        model = nnx.clone(model, variables=False, graph=True)
-        for path, layer in list(nnx.iter_modules(model, graph=True)):
-            if isinstance(layer, NNX_NORMS):
-                self.paths.add((*root, *path))
-            elif isinstance(layer, nnx.bridge.ToNNX):
-                surround(layer, partial(self._call_at, (*root, *path)))
-                if isinstance(layer.to_nnx__module, LINEN_NORMS):
-                    self.paths.add((*root, *path))
-        return model
-
     def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         if self._root is None or layer.scope is None:
@@ -58,10 +48,11 @@ class NormSearch:
             self.paths.add(path)
         if not is_bridge_call(context):
             return method(*args, **kwargs)
-        with converting(layer, partial(self.visit, path)), self._at(None):
+        with converting(layer, partial(self._visit, self, path)), self._at(None):
             return method(*args, **kwargs)
 
-    def _call_at(self, root: Path, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_at(self, root: Path, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a linen model whose own path is `root`."""
         with self._at(root):
             return call(*args, **kwargs)
 

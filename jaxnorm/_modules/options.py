@@ -9,8 +9,8 @@ from jax.nn import initializers
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape
-from jaxnorm._core.options import AxesLike, check_integer, check_integers
-from jaxnorm._functional.renorm import renorm_schedule
+from jaxnorm._core.checks import AxesLike, check_integer, check_integers
+from jaxnorm._functional.batch import renorm_schedule
 
 Init = Callable[..., Any] | ArrayLike
 Limit = Callable[[Array], ArrayLike] | ArrayLike

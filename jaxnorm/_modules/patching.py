@@ -8,12 +8,11 @@ from functools import cache
 from typing import Any
 
 from flax import linen as nn
-from flax import nnx
+
+from jaxnorm._modules.bridges import loaded_nnx
 
 Adapter = Callable[..., Any]
 Adapters = tuple[tuple[type, Adapter], ...]  # hashable, since it is part of cache keys
-
-_MODULES = (nn.Module, nnx.Module)
 
 
 def check_adapters(adapters: Mapping[Any, Adapter] | None) -> Adapters:
@@ -24,8 +23,9 @@ def check_adapters(adapters: Mapping[Any, Adapter] | None) -> Adapters:
             f"patch: adapters is a {type(adapters).__name__}, but must map classes to functions, "
             "as in {MyNorm: lambda layer, x: ...}."
         )
+    modules = (nn.Module, nnx.Module) if (nnx := loaded_nnx()) else nn.Module
     for cls, adapter in adapters.items():
-        if not (isinstance(cls, type) and issubclass(cls, _MODULES) and _has_call(cls)):
+        if not (isinstance(cls, type) and issubclass(cls, modules) and _has_call(cls)):
             raise TypeError(
                 f"patch: adapters has the key {cls!r}, but each must be a linen or NNX module "
                 "class with a __call__."

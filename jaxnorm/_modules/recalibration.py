@@ -10,13 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import nnx
-from flax.core.scope import union_filters
 from jax import Array
 
 from jaxnorm._backends.spec import working_dtype
 from jaxnorm._modules.batch import AVERAGED, POOLED
-from jaxnorm._modules.bridges import converting, is_bridge_call, members, owners, put, surround
+from jaxnorm._modules.bridges import converting, is_bridge_call
 
 MOMENTS = ("mean", "var")
 
@@ -33,38 +31,16 @@ def is_batch_norm(names: Collection[Hashable]) -> bool:
     return all(name in names for name in MOMENTS) and "mean_remainder" not in names
 
 
-def has_moments(owner: Any) -> bool:
-    return is_batch_norm([n for n, v in members(owner).items() if isinstance(v, nnx.BatchStat)])
-
-
-def carrying_tallies(pooled: bool) -> AbstractContextManager[None]:
-    """A `ToLinen` hands its NNX model only the variables that it has a place for. This adds one."""
-
-    def make_room(model: Any) -> Any:
-        model = nnx.clone(model, variables=False, graph=True)
-        let_bridges_store(model)
-        for owner in filter(has_moments, owners(model).values()):
-            put(owner, tally_name(pooled), nnx.BatchStat(jnp.zeros(members(owner)["var"].shape)))
-        return model
+def carrying_tallies(pooled: bool, make_room: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within it, the NNX model in each `ToLinen` is replaced by `make_room(model, pooled)`."""
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         if not is_bridge_call(context):
             return method(*args, **kwargs)
-        with converting(context.module, make_room):
+        with converting(context.module, lambda model: make_room(model, pooled)):
             return method(*args, **kwargs)
 
     return nn.intercept_methods(intercept)
-
-
-def let_bridges_store(copy: Any) -> None:
-    """Makes `batch_stats` mutable in each `ToNNX` of an NNX model, as in evaluation it is not."""
-    for _, layer in list(nnx.iter_modules(copy, graph=True)):
-        if isinstance(layer, nnx.bridge.ToNNX):
-            surround(layer, _call_storing)
-
-
-def _call_storing(call: Callable[..., Any], /, *args: Any, mutable: Any = None, **kw: Any) -> Any:
-    return call(*args, mutable=union_filters(mutable or False, "batch_stats"), **kw)
 
 
 def recalibrated(

@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape
 from jaxnorm._core.checks import Checker
-from jaxnorm._functional.running_moments import RunningMoments, init_moments
-from jaxnorm._functional.standardize import standardize
+from jaxnorm._functional.running_moments import RunningMoments, init_moments, standardize
 from jaxnorm._functional.update_moments import update_moments
 from jaxnorm._modules.store import as_inexact, output_dtype
 

@@ -3,19 +3,16 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike
+from jaxnorm._core.checks import AxesLike, Checker
 from jaxnorm._functional import local_response
-from jaxnorm._functional.common import Options
 from jaxnorm._functional.group import group_layout, instance_layout
 from jaxnorm._functional.layer import layer_layout
 from jaxnorm._functional.stateless import (
-    Affine,
     Layout,
     Modulation,
     check_modulation,
@@ -23,15 +20,6 @@ from jaxnorm._functional.stateless import (
 )
 from jaxnorm._modules.options import count_groups
 from jaxnorm._modules.store import Store, as_addend, as_array, as_inexact, checker, feature_shape
-
-
-class Extras(NamedTuple):
-    """The optional arguments of a call."""
-
-    mask: ArrayLike | None
-    skip: ArrayLike | None
-    modulation: Modulation | None
-    residual: ArrayLike | None = None
 
 
 def _axis_name(store: Store) -> Any:
@@ -48,40 +36,49 @@ def _normalize(
     function: str,
     store: Store,
     x: ArrayLike,
-    extras: Extras,
     features: tuple[str, AxesLike],
     layout: Callable[[Checker], Layout],
+    *,
+    mask: ArrayLike | None,
+    skip: ArrayLike | None,
+    modulation: Modulation | None,
+    residual: ArrayLike | None = None,
     cast_before_scale: bool = False,
 ) -> Any:
     """`features` is the name and the value of the option that gives the feature axes."""
     layer = store.layer
     x = as_array(layer, x)
-    residual = as_addend(layer, x, extras.residual, "residual")
-    skip = as_addend(layer, x, extras.skip, "skip")
+    residual = as_addend(layer, x, residual, "residual")
+    skip = as_addend(layer, x, skip, "skip")
     stretch, shift = (
         as_addend(layer, x, value, "modulation")
-        for value in check_modulation(type(layer).__name__, extras.modulation)
+        for value in check_modulation(type(layer).__name__, modulation)
     )
     shape = feature_shape(layer, x, features[1], features[0])
     converted, scale, bias, dtype = store.operands(x, shape, [residual, skip, stretch, shift])
     # A residual stream keeps its precision, whatever the layer would convert x to.
     check = checker(function, converted if residual is None else x, dtype)
-    affine = Affine(scale, bias, layer.scale_offset, cast_before_scale, (stretch, shift))
-    options = Options(
-        layer.epsilon,
-        extras.mask,
-        skip,
-        layer.activation,
-        _axis_name(store),
-        layer.axis_index_groups,
-        dtype,
+    return normalize_stateless(
+        check,
+        layout(check),
+        scale,
+        bias,
+        scale_offset=layer.scale_offset,
+        cast_before_scale=cast_before_scale,
+        modulation=(stretch, shift),
+        residual=residual,
+        epsilon=layer.epsilon,
+        mask=mask,
+        skip=skip,
+        activation=layer.activation,
+        axis_name=_axis_name(store),
+        axis_index_groups=layer.axis_index_groups,
+        dtype=dtype,
     )
-    y, total = normalize_stateless(check, layout(check), affine, options, residual)
-    return y if residual is None else (y, total)
 
 
-def layer_norm(store: Store, x: ArrayLike, extras: Extras, *, center: bool) -> Any:
-    """Layer norm, or RMS norm if not `center`."""
+def layer_norm(store: Store, x: ArrayLike, *, center: bool, **arguments: Any) -> Any:
+    """Layer norm, or RMS norm if not `center`. The `arguments` are those of the module's call."""
     layer = store.layer
     function = "layer_norm" if center else "rms_norm"
     layout = partial(
@@ -91,12 +88,16 @@ def layer_norm(store: Store, x: ArrayLike, extras: Extras, *, center: bool) -> A
         axis_name=layer.axis_name,
         center=center,
     )
-    function = function if extras.residual is None else f"add_{function}"
+    function = function if arguments["residual"] is None else f"add_{function}"
     features = ("feature_axes", layer.feature_axes)
-    return _normalize(function, store, x, extras, features, layout, layer.cast_before_scale)
+    return _normalize(
+        function, store, x, features, layout, cast_before_scale=layer.cast_before_scale, **arguments
+    )
 
 
-def group_norm(store: Store, x: ArrayLike, extras: Extras, group_size: int | None = None) -> Array:
+def group_norm(
+    store: Store, x: ArrayLike, group_size: int | None = None, **arguments: Any
+) -> Array:
     layer = store.layer
 
     def layout(check: Checker) -> Layout:
@@ -104,10 +105,10 @@ def group_norm(store: Store, x: ArrayLike, extras: Extras, group_size: int | Non
         num_groups = count_groups(channels, layer.num_groups, group_size)
         return group_layout(check, layer.axis, layer.reduction_axes, num_groups)
 
-    return _normalize("group_norm", store, x, extras, ("axis", layer.axis), layout)
+    return _normalize("group_norm", store, x, ("axis", layer.axis), layout, **arguments)
 
 
-def instance_norm(store: Store, x: ArrayLike, extras: Extras) -> Array:
+def instance_norm(store: Store, x: ArrayLike, **arguments: Any) -> Array:
     layer = store.layer
 
     def layout(check: Checker) -> Layout:
@@ -128,7 +129,7 @@ def instance_norm(store: Store, x: ArrayLike, extras: Extras) -> Array:
         return found
 
     features = ("feature_axes", layer.feature_axes)
-    return _normalize("instance_norm", store, x, extras, features, layout)
+    return _normalize("instance_norm", store, x, features, layout, **arguments)
 
 
 def local_response_norm(layer: Any, x: ArrayLike) -> Array:

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._backends.spec import Shape, working_dtype
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike
-from jaxnorm._functional.common import promoted
+from jaxnorm._backends.spec import Shape, promoted, working_dtype
+from jaxnorm._core.checks import AxesLike, Checker
 
 
 class Operands(NamedTuple):

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._backends.spec import Shape, working_dtype
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.options import AxesLike, check_integer
+from jaxnorm._core.checks import AxesLike, Checker, check_integer
+from jaxnorm._functional.lengths import standardize_weights, weight_norm
 from jaxnorm._functional.spectral import Spectral, normalize_spectrally
-from jaxnorm._functional.weights import standardize_weights, weight_norm
 from jaxnorm._modules.store import feature_shape, output_dtype
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.options import AxesLike
+from jaxnorm._core.checks import AxesLike
 from jaxnorm._modules import batch
 from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
 from jaxnorm.linen._store import LinenStore
@@ -78,9 +78,17 @@ class BatchNorm(nn.BatchNorm):
             use_running_average = nn.merge_param(
                 "use_running_average", self.use_running_average, use_running_average
             )
-        request = batch.Request(use_running_average, mask, skip, update_stats, finetune)
         limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
-        return batch.batch_norm(LinenStore(self), x, request, limits)
+        return batch.batch_norm(
+            LinenStore(self),
+            x,
+            limits,
+            use_running_average=use_running_average,
+            mask=mask,
+            skip=skip,
+            update_stats=update_stats,
+            finetune=finetune,
+        )
 
 
 class BatchRenorm(BatchNorm):

@@ -1,11 +1,28 @@
-"""The one place where linen calls on NNX: for the model inside a `ToLinen`."""
+"""The one place where linen calls on NNX: for the model inside a `ToLinen`.
+
+The imports wait for such a model, so that linen works where NNX cannot be imported.
+"""
 
 from typing import Any
 
+from jaxnorm._modules.bridges import Path
+from jaxnorm._modules.labels import NormSearch
 from jaxnorm._modules.patching import Adapters
 
 
 def patch_nnx(model: Any, adapters: Adapters) -> tuple[Any, bool]:
-    from jaxnorm.nnx._patch import patched  # late, since bridges run both ways
+    from jaxnorm.nnx import _patch
 
-    return patched(model, adapters)
+    return _patch.patched(model, adapters)
+
+
+def visit_nnx(search: NormSearch, root: Path, model: Any) -> Any:
+    from jaxnorm.nnx import _labels
+
+    return _labels.visit(search, root, model)
+
+
+def with_room_for_tallies(model: Any, pooled: bool) -> Any:
+    from jaxnorm.nnx import _recalibrate
+
+    return _recalibrate.with_room_for_tallies(model, pooled)

@@ -7,6 +7,7 @@ import jax
 from flax import linen as nn
 
 from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch
+from jaxnorm.linen._bridge import visit_nnx
 
 
 def param_labels(
@@ -39,7 +40,7 @@ def param_labels(
         ```
     """
     rngs = call_kwargs.pop("rngs", jax.random.key(0))
-    search = NormSearch()
+    search = NormSearch(visit_nnx)
     search.trace(lambda: model.init(rngs, *args, **call_kwargs))
 
     def label(keys: tuple[Any, ...], _: Any) -> str:

@@ -16,6 +16,7 @@ from jaxnorm._modules.recalibration import (
     is_batch_norm,
     recalibrated,
 )
+from jaxnorm.linen._bridge import with_room_for_tallies
 
 
 def recalibrate(
@@ -67,7 +68,7 @@ def recalibrate(
     @jax.jit
     def step(variables: Any, states: Any, index: Any, arguments: Any) -> Any:
         layers = dict(zip(paths, states, strict=True))
-        with carrying_tallies(pooled):
+        with carrying_tallies(pooled, with_room_for_tallies):
             _, updates = model.apply(
                 _with_stats(variables, layers),
                 *arguments,

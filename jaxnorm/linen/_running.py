@@ -7,7 +7,7 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._core.options import AxesLike, check_flag
+from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.running_moments import RunningMoments
 from jaxnorm._modules.running import first_moments, running_norm
 from jaxnorm._modules.store import as_array, feature_shape

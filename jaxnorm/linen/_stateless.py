@@ -9,11 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.options import AxesLike
+from jaxnorm._core.checks import AxesLike
 from jaxnorm._functional.stateless import Modulation
 from jaxnorm._modules import stateless
 from jaxnorm._modules.options import LAST_AXIS, UNIT_GAIN, Init, resolve_axis
-from jaxnorm._modules.stateless import Extras
 from jaxnorm.linen._store import LinenStore
 
 
@@ -83,7 +82,13 @@ class LayerNorm(nn.LayerNorm):
             `y`, or with a residual `(y, x + residual)`.
         """
         return stateless.layer_norm(
-            LinenStore(self), x, Extras(mask, skip, modulation, residual), center=True
+            LinenStore(self),
+            x,
+            center=True,
+            mask=mask,
+            skip=skip,
+            modulation=modulation,
+            residual=residual,
         )
 
 
@@ -123,7 +128,13 @@ class RMSNorm(nn.RMSNorm):
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
         return stateless.layer_norm(
-            LinenStore(self), x, Extras(mask, skip, modulation, residual), center=False
+            LinenStore(self),
+            x,
+            center=False,
+            mask=mask,
+            skip=skip,
+            modulation=modulation,
+            residual=residual,
         )
 
 
@@ -155,7 +166,7 @@ class GroupNorm(nn.GroupNorm):
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
         return stateless.group_norm(
-            LinenStore(self), x, Extras(mask, skip, modulation), self.group_size
+            LinenStore(self), x, self.group_size, mask=mask, skip=skip, modulation=modulation
         )
 
 
@@ -191,7 +202,9 @@ class InstanceNorm(nn.InstanceNorm):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.instance_norm(LinenStore(self), x, Extras(mask, skip, modulation))
+        return stateless.instance_norm(
+            LinenStore(self), x, mask=mask, skip=skip, modulation=modulation
+        )
 
 
 class LocalResponseNorm(nn.Module):

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax import Array
 
 from jaxnorm._backends.spec import EpsilonRule
-from jaxnorm._core.options import AxesLike, check_flag
+from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._modules import weights
 
 # From a parameter's path, such as "Dense_0/kernel", and its value to the value that the layer sees.

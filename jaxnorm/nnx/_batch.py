@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.options import AxesLike, IndexGroups
+from jaxnorm._core.checks import AxesLike, IndexGroups
 from jaxnorm._modules import batch
 from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
 from jaxnorm.nnx._store import (
@@ -142,9 +142,17 @@ class BatchNorm(nnx.BatchNorm):
                 batches so far. See `start_finetuning`.
         """
         given = self.use_running_average if use_running_average is None else use_running_average
-        request = batch.Request(given, mask, skip, update_stats, finetune)
         limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
-        return batch.batch_norm(NnxStore(self), x, request, limits)
+        return batch.batch_norm(
+            NnxStore(self),
+            x,
+            limits,
+            use_running_average=given,
+            mask=mask,
+            skip=skip,
+            update_stats=update_stats,
+            finetune=finetune,
+        )
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
     def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:

@@ -1,12 +1,29 @@
 """Optimizer labels for an NNX model."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from flax import nnx
 
-from jaxnorm._modules.bridges import members, owners
-from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch
+from jaxnorm._modules.bridges import Path
+from jaxnorm._modules.labels import LINEN_NORMS, NORM_LABELS, OTHER, NormSearch
+from jaxnorm.nnx._graph import members, owners, surround
+
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+
+
+def visit(search: NormSearch, root: Path, model: Any) -> Any:
+    """Notes the norms of an NNX model. Returns a copy whose bridges report to `search.trace`."""
+    model = nnx.clone(model, variables=False, graph=True)
+    for path, layer in list(nnx.iter_modules(model, graph=True)):
+        if isinstance(layer, _NORMS):
+            search.paths.add((*root, *path))
+        elif isinstance(layer, nnx.bridge.ToNNX):
+            surround(layer, partial(search.call_at, (*root, *path)))
+            if isinstance(layer.to_nnx__module, LINEN_NORMS):
+                search.paths.add((*root, *path))
+    return model
 
 
 def param_labels(
@@ -36,11 +53,11 @@ def param_labels(
         assert param_labels(model)["layers"][1]["scale"] == "norm_scale"
         ```
     """
-    search = NormSearch()
+    search = NormSearch(visit)
     if args or call_kwargs:
-        search.trace(lambda: search.visit((), nnx.clone(model, graph=True))(*args, **call_kwargs))
+        search.trace(lambda: visit(search, (), nnx.clone(model, graph=True))(*args, **call_kwargs))
     else:
-        search.visit((), model)
+        visit(search, (), model)
         _warn_of_hidden_norms(model, search)
     # By identity, since a shared parameter is listed under only one of its paths.
     labels = {

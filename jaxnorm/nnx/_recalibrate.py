@@ -1,21 +1,48 @@
 """Recalibration of an NNX model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from flax.core.scope import union_filters
 
-from jaxnorm._modules.bridges import Path, members, owners, put
+from jaxnorm._modules.bridges import Path
 from jaxnorm._modules.recalibration import (
     MOMENTS,
     Layers,
     carrying_tallies,
-    has_moments,
-    let_bridges_store,
+    is_batch_norm,
     recalibrated,
+    tally_name,
 )
+from jaxnorm.nnx._graph import members, owners, put, surround
+
+
+def _has_moments(owner: Any) -> bool:
+    return is_batch_norm([n for n, v in members(owner).items() if isinstance(v, nnx.BatchStat)])
+
+
+def with_room_for_tallies(model: Any, pooled: bool) -> Any:
+    """A `ToLinen` hands its NNX model only the variables that it has a place for. This adds one."""
+    model = nnx.clone(model, variables=False, graph=True)
+    _let_bridges_store(model)
+    for owner in filter(_has_moments, owners(model).values()):
+        put(owner, tally_name(pooled), nnx.BatchStat(jnp.zeros(members(owner)["var"].shape)))
+    return model
+
+
+def _let_bridges_store(copy: Any) -> None:
+    """Makes `batch_stats` mutable in each `ToNNX` of an NNX model, as in evaluation it is not."""
+    for _, layer in list(nnx.iter_modules(copy, graph=True)):
+        if isinstance(layer, nnx.bridge.ToNNX):
+            surround(layer, _call_storing)
+
+
+def _call_storing(call: Callable[..., Any], /, *args: Any, mutable: Any = None, **kw: Any) -> Any:
+    return call(*args, mutable=union_filters(mutable or False, "batch_stats"), **kw)
 
 
 def _batch_layers(model: Any) -> dict[Path, Any]:
@@ -26,7 +53,7 @@ def _batch_layers(model: Any) -> dict[Path, Any]:
             layers[root] = module
         elif isinstance(module, nnx.bridge.ToNNX):
             for path, owner in owners(module).items():
-                if has_moments(owner):
+                if _has_moments(owner):
                     layers[*root, *path] = owner
     return layers
 
@@ -73,13 +100,13 @@ def recalibrate(
     @jax.jit
     def step(rest: Any, states: Any, streams: Any, arguments: Any) -> Any:
         copy: Any = nnx.merge(graphdef, streams, rest, copy=True)
-        let_bridges_store(copy)
+        _let_bridges_store(copy)
         before = _batch_layers(copy)
         for path, state in zip(originals, states, strict=True):
             for name, value in state.items():
                 # With the mean's type, the model's own transforms treat the tally as the mean.
                 put(before[path], name, type(members(before[path])["mean"])(value))
-        with carrying_tallies(pooled):
+        with carrying_tallies(pooled, with_room_for_tallies):
             copy(*arguments, **call_kwargs)
         after = _batch_layers(copy)  # a bridge replaces its variables in a call
         states = [_read(after[path], state) for path, state in zip(originals, states, strict=True)]

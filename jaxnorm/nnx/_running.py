@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._core.options import AxesLike, check_flag, check_integers
+from jaxnorm._core.checks import AxesLike, check_flag, check_integers
 from jaxnorm._functional.running_moments import RunningMoments
 from jaxnorm._modules.options import as_tuples
 from jaxnorm._modules.running import first_moments, running_norm

@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.options import AxesLike, IndexGroups
+from jaxnorm._core.checks import AxesLike, IndexGroups
 from jaxnorm._functional.stateless import Modulation
 from jaxnorm._modules import stateless
 from jaxnorm._modules.options import (
@@ -23,7 +23,6 @@ from jaxnorm._modules.options import (
     resolve_axis,
     scale_initializer,
 )
-from jaxnorm._modules.stateless import Extras
 from jaxnorm.nnx._store import NO_METADATA, Metadata, NnxStore, add_parameter, set_options
 
 
@@ -125,7 +124,13 @@ class LayerNorm(nnx.LayerNorm, _Additions):
         The arguments are those of `jaxnorm.linen.LayerNorm`.
         """
         return stateless.layer_norm(
-            NnxStore(self), x, Extras(mask, skip, modulation, residual), center=True
+            NnxStore(self),
+            x,
+            center=True,
+            mask=mask,
+            skip=skip,
+            modulation=modulation,
+            residual=residual,
         )
 
 
@@ -196,7 +201,13 @@ class RMSNorm(nnx.RMSNorm, _Additions):
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
         return stateless.layer_norm(
-            NnxStore(self), x, Extras(mask, skip, modulation, residual), center=False
+            NnxStore(self),
+            x,
+            center=False,
+            mask=mask,
+            skip=skip,
+            modulation=modulation,
+            residual=residual,
         )
 
 
@@ -274,7 +285,7 @@ class GroupNorm(nnx.GroupNorm, _Additions):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.group_norm(NnxStore(self), x, Extras(mask, skip, modulation))
+        return stateless.group_norm(NnxStore(self), x, mask=mask, skip=skip, modulation=modulation)
 
 
 class InstanceNorm(nnx.InstanceNorm, _Additions):
@@ -336,7 +347,9 @@ class InstanceNorm(nnx.InstanceNorm, _Additions):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.instance_norm(NnxStore(self), x, Extras(mask, skip, modulation))
+        return stateless.instance_norm(
+            NnxStore(self), x, mask=mask, skip=skip, modulation=modulation
+        )
 
 
 class LocalResponseNorm(nnx.Module):

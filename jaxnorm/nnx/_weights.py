@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxnorm._backends.spec import EpsilonRule
-from jaxnorm._core.options import AxesLike, check_flag
+from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.lengths import check_rule
 from jaxnorm._modules import weights
 from jaxnorm._modules.options import as_tuples

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxnorm._core.options import check_constant, check_integer
+from jaxnorm._core.checks import check_constant, check_integer
 
 Options = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._core.options import check_integer
+from jaxnorm._core.checks import check_integer
 
 
 def as_numpy(tensor: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from jaxnorm._core.options import check_integer, check_scalar
+from jaxnorm._core.checks import check_integer, check_scalar
 from jaxnorm.porting import _checkpoint, _options
 from jaxnorm.porting._checkpoint import Naming, Variables
 from jaxnorm.porting._options import Options

@@ -7,7 +7,7 @@ layout. Each `initial_*` argument is a number, an array or a JAX initializer.
 from collections.abc import Sequence
 from typing import Any
 
-from jaxnorm._core.options import check_integer
+from jaxnorm._core.checks import check_integer
 from jaxnorm.porting import _checkpoint, _options
 from jaxnorm.porting._checkpoint import CountFor, Naming, Variables
 from jaxnorm.porting._options import Options

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jaxnorm._core.options import check_constant
+from jaxnorm._core.checks import check_constant
 from jaxnorm.porting import _checkpoint, _keras_config, _keras_weights, _options
 from jaxnorm.porting._checkpoint import Variables
 from jaxnorm.porting._options import Options

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnorm._core.options import check_integer
+from jaxnorm._core.checks import check_integer
 from jaxnorm.porting import _checkpoint, _options, _tensors
 from jaxnorm.porting._checkpoint import Naming, Variables
 from jaxnorm.porting._options import Options

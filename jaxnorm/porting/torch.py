@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnorm._core.options import check_scalar
+from jaxnorm._core.checks import check_scalar
 from jaxnorm.porting import _checkpoint, _options
 from jaxnorm.porting._checkpoint import CountFor, Naming, Variables
 from jaxnorm.porting._options import Options

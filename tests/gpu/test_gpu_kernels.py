@@ -1,12 +1,11 @@
 """The GPU kernels against float64 NumPy: on a card if there is one, else in the interpreter."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from gpu_interpreter import card_or_interpreter
 from support import TOLERANCE, assert_close, draw, with_grads
 
 import jaxnorm
@@ -17,15 +16,11 @@ EPSILON = 1e-6
 
 @pytest.fixture(autouse=True)
 def gpu_kernels(monkeypatch):
-    from jax.experimental.pallas import mosaic_gpu
-
     # With few blocks, a small input already makes each one walk over several tiles.
     monkeypatch.setattr(
         "jaxnorm._backends.gpu.kernels._backward_blocks", lambda tiles: min(tiles.count, 2)
     )
-    on_card = jax.default_backend() == "gpu"
-    mode = contextlib.nullcontext() if on_card else mosaic_gpu.force_gpu_interpret_mode()
-    with mode, jaxnorm.use_backend("gpu"):
+    with card_or_interpreter(), jaxnorm.use_backend("gpu"):
         yield
 
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Kernel, Refusal, Support
-from jaxnorm._backends.cpu import calls, library, objections
-from jaxnorm._backends.cpu.views import find_view
+from jaxnorm._backends.cpu import calls, library
+from jaxnorm._backends.cpu.calls import SHORTEST_RUN, View, find_view, lrn_sizes
 from jaxnorm._backends.spec import WindowSpec
 
 SUPPORT = Support(
@@ -30,7 +30,7 @@ def select(call: ops.Call) -> Kernel | Refusal:
     if refusal := SUPPORT.refusal(call):
         return refusal
     if isinstance(call.spec, WindowSpec):
-        kernel = Kernel(partial(calls.run_lrn, call), objections.to_lrn(call))
+        kernel = Kernel(partial(calls.run_lrn, call), _why_xla_is_faster_at_lrn(call))
     else:
         view = find_view(call.spec, call.x.shape, call.op in (ops.FORWARD, ops.BACKWARD))
         if view is None:
@@ -40,6 +40,38 @@ def select(call: ops.Call) -> Kernel | Refusal:
         mask = call.operands.get("mask")
         if mask is not None and any(mask.shape[axis] != 1 for axis in view.unmasked_axes):
             return Refusal("the CPU kernels take no mask that varies along the features")
-        kernel = Kernel(partial(calls.run_norm, call, view), objections.to_norm(call, view))
+        kernel = Kernel(partial(calls.run_norm, call, view), _why_xla_is_faster(call, view))
     problem = library.load().problem
     return Refusal(problem) if problem else kernel
+
+
+# Where XLA is faster than a kernel, as measured in whole steps and in scans.
+# A call costs a microsecond or two, and stops XLA from compiling a small loop as one function.
+_FEWEST_VALUES = {"rows": 512, "columns": 4096, "channels": 4096, "lrn": 1024}
+_SHORTEST_LRN_RUN = 16
+_TOO_SMALL = "XLA is faster on so few values"
+
+
+def _if_short(run: int, shortest: int) -> str | None:
+    return f"XLA is faster on runs of only {run} values" if run < shortest else None
+
+
+def _why_xla_is_faster(call: ops.Call, view: View) -> str | None:
+    if call.x.size < _FEWEST_VALUES[view.kernel]:
+        return _TOO_SMALL
+    if view.kernel != "channels":
+        return _if_short(view.sizes[-1], SHORTEST_RUN)
+    _, _, before, groups, width, after = view.sizes
+    if before * after <= 2:
+        return "XLA is faster with only one or two values a channel"
+    if "mask" in call.operands:
+        return _if_short(groups * width if after == 1 else after, SHORTEST_RUN)
+    return None
+
+
+def _why_xla_is_faster_at_lrn(call: ops.Call) -> str | None:
+    assert isinstance(call.spec, WindowSpec)
+    _, channels, inner = lrn_sizes(call.spec, call.x.shape)
+    if call.x.size < _FEWEST_VALUES["lrn"]:
+        return _TOO_SMALL
+    return _if_short(channels if inner == 1 else inner, _SHORTEST_LRN_RUN)

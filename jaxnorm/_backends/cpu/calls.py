@@ -1,8 +1,9 @@
-"""Turns a call into the buffers and attributes that src/handler.cc takes."""
+"""Turns a call into what src/handler.cc takes: a kernel's view of `x`, buffers and attributes."""
 
 import math
+import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,61 @@ from jax import Array
 
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.cpu import library
-from jaxnorm._backends.cpu.views import View, lrn_sizes
 from jaxnorm._backends.operations import Call
-from jaxnorm._backends.spec import Arrays, Shape, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.spec import Arrays, Axes, Shape, Spec, WindowSpec, working_dtype
 from jaxnorm._backends.xla.values import widen
 
 _MIXED_DTYPES = {"bfloat16", "float32"}  # the one pair of dtypes that is compiled in
 # With this many rows for each, an unwanted parameter's gradient costs less than the row kernel's
 # slower loops, which can leave it out.
 _ROWS_PER_SPARE_GRADIENT = 16
+
+# An axis is spanned by the parameters (f), reduced (r), both (w) or neither (o). One of size 1
+# is anything (.). Each group of a pattern is merged into one size. The first, "members", is for
+# leading axes on which the parameters' gradients are kept apart, as under vmap. Beside a pattern
+# are the groups that a mask may not vary along.
+_PATTERNS = {
+    "rows": ("([f.]*)([o.]*)([f.]*)(w[w.]*)", (3,)),
+    "columns": ("([f.]*)([o.]*)(w[w.]*)(o[o.]*)", (2,)),
+    "channels": ("([f.]*?)([o.]*)([r.]*)([f.]*)([w.]*)([r.]*)", (3, 4)),
+}
+SHORTEST_RUN = 8  # values; fewer do not fill a vector
+
+
+class View(NamedTuple):
+    kernel: str
+    sizes: Shape
+    member_axes: int  # how many leading axes make up sizes[0]
+    unmasked_axes: Axes  # a mask must have size 1 on these, and the kernel takes it full on others
+
+
+def _match(kernel: str, kinds: str, shape: Shape) -> View | None:
+    pattern, unmasked = _PATTERNS[kernel]
+    match = re.fullmatch(pattern, kinds)
+    if match is None:
+        return None
+    spans = [match.span(group + 1) for group in range(len(match.groups()))]
+    axes = tuple(axis for group in unmasked for axis in range(*spans[group]))
+    return View(kernel, tuple(math.prod(shape[a:b]) for a, b in spans), match.end(1), axes)
+
+
+def find_view(spec: Spec, shape: Shape, whole_pass: bool) -> View | None:
+    """The first kernel that fits. Only "channels" runs half a pass."""
+    kinds = "".join(
+        "." if n == 1 else "ofrw"[(axis in spec.features) + 2 * (axis in spec.reduced)]
+        for axis, n in enumerate(shape)
+    )
+    for kernel in _PATTERNS if whole_pass else ["channels"]:
+        view = _match(kernel, kinds, shape)
+        # Narrow groups are better served by vectors that run across them.
+        if view and not (kernel == "rows" and view.sizes[2] > 1 and view.sizes[3] < SHORTEST_RUN):
+            return view
+    return None
+
+
+def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
+    """(outer, channels, inner)."""
+    return math.prod(shape[: spec.axis]), shape[spec.axis], math.prod(shape[spec.axis + 1 :])
 
 
 def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
@@ -110,8 +157,8 @@ def _small_operands(call: Call, view: View, operands: Arrays) -> Arrays:
 
 
 def _parameter(view: View, shape: Shape, given: Array) -> Array:
-    """One parameter for all problems if they share it, and otherwise one for each."""
-    lead = view.problem_axes
+    """One parameter for all members if they share it, and otherwise one for each."""
+    lead = view.member_axes
     if math.prod(given.shape[:lead]) == 1:
         shape = (1,) * lead + shape[lead:]
     return jnp.broadcast_to(given, shape)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._backends.contract import Kernel, Refusal, Support
-from jaxnorm._backends.gpu.interpreter import interpreting, without_effects
 from jaxnorm._backends.gpu.tiles import MAX_WIDTH, Tiles
 from jaxnorm._backends.operations import BACKWARD, FORWARD, PARAMETER, STATISTIC, Call
 from jaxnorm._backends.spec import Arrays, Spec
@@ -24,13 +23,24 @@ _UNTIMED = "the GPU kernels have not been timed on a card, so they need use_back
 
 
 def missing_device(platform: str) -> str | None:
-    return None if platform == "cuda" or interpreting() else "an NVIDIA GPU"
+    return None if platform == "cuda" else "an NVIDIA GPU"
+
+
+def _compute_capability() -> str:
+    """Empty on a machine without a card, which can still lower a program for one."""
+    device = jax.local_devices()[0]
+    try:
+        return device.compute_capability
+    except AttributeError:
+        if device.platform == "gpu":
+            raise
+        return ""
 
 
 def select(call: Call) -> Kernel | Refusal:
     if jax.__version_info__ < (0, 11, 2):
         return Refusal(f"the GPU kernels need jax 0.11.2 or later, and this is {jax.__version__}")
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    capability = _compute_capability()
     if (major := capability.partition(".")[0]).isdigit() and int(major) < 9:
         return Refusal(
             f"the GPU kernels need compute capability 9.0, and this card has {capability}"
@@ -42,9 +52,9 @@ def select(call: Call) -> Kernel | Refusal:
     tiles = Tiles.of(call.spec, call.x.shape)
     if not 2 <= tiles.width <= MAX_WIDTH:
         return Refusal(f"the GPU kernels take rows of 2 to {MAX_WIDTH} values, not {tiles.width}")
-    if tiles.problems * tiles.rows >= 2**31 - tiles.height:
+    if tiles.members * tiles.rows >= 2**31 - tiles.height:
         return Refusal("the GPU kernels count rows in 32 bits")
-    if tiles.problems > 1 and tiles.rows < tiles.height:
+    if tiles.members > 1 and tiles.rows < tiles.height:
         return Refusal(f"the GPU kernels need {tiles.height} rows of this width for each scale")
     return Kernel(partial(_run, call, tiles), _UNTIMED)
 
@@ -69,7 +79,7 @@ def _run(call: Call, tiles: Tiles, operands: Arrays) -> Arrays:
         role = call.op.operands[name]
         if role is PARAMETER:
             return jnp.broadcast_to(array, spec.params_shape(call.x.shape)).reshape(-1, tiles.width)
-        array = array.reshape(tiles.problems, tiles.rows, -1)
+        array = array.reshape(tiles.members, tiles.rows, -1)
         padding = ((0, 0), (0, filled.rows - tiles.rows), (0, 0))
         array = jnp.pad(array, padding, constant_values=int(role is STATISTIC))
         return array[..., 0] if role is STATISTIC else array
@@ -84,7 +94,6 @@ def _run(call: Call, tiles: Tiles, operands: Arrays) -> Arrays:
         )
 
     launch = {FORWARD: kernels.forward, BACKWARD: kernels.backward}[call.op]
-    kernel = partial(launch, spec, filled, call.results)
     packed = {name: pack(name, array) for name, array in operands.items()}
-    results = without_effects(kernel, packed) if interpreting() else kernel(packed)
+    results = launch(spec, filled, call.results, packed)
     return {name: unpack(name, results) for name in call.results}

@@ -1,7 +1,7 @@
 """Layer and RMS norm in Pallas Mosaic GPU. Each kernel reads its large operands once.
 
-Large operands have the shape `(problems, rows, width)`, statistics `(problems, rows)`, and
-parameters `(problems, width)`.
+Large operands have the shape `(members, rows, width)`, statistics `(members, rows)`, and
+parameters `(members, width)`.
 """
 
 import math
@@ -32,7 +32,7 @@ _WIDE_ROW = 6144
 
 def _backward_blocks(tiles: Tiles) -> int:
     resident = _MOST_RESIDENT_BLOCKS - (tiles.width >= _WIDE_ROW)
-    return min(tiles.count, math.ceil(resident * _MULTIPROCESSORS / tiles.problems))
+    return min(tiles.count, math.ceil(resident * _MULTIPROCESSORS / tiles.members))
 
 
 def _rstd(spec: Spec, var: Array) -> Array:
@@ -137,14 +137,14 @@ def _launch(
     outputs: dict[str, Any],
     scratch: tuple[Any, ...] = (),
 ) -> Arrays:
-    """Runs `body(block, refs, *scratch)` in `blocks` blocks for each problem."""
+    """Runs `body(block, refs, *scratch)` in `blocks` blocks for each member."""
     names = [*inputs, *outputs]
 
     def kernel(*refs: Any) -> None:
         # One grid axis, because CUDA allows the others only 65,535 blocks.
         index, size = lax.axis_index("block"), jnp.int32(blocks)
-        problem = lax.div(index, size)
-        own = {name: ref.at[problem] for name, ref in zip(names, refs, strict=False)}
+        member = lax.div(index, size)
+        own = {name: ref.at[member] for name, ref in zip(names, refs, strict=False)}
         body(lax.rem(index, size), own, *refs[len(names) :])
 
     results = plgpu.kernel(
@@ -175,7 +175,7 @@ def backward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays)
     x = inputs["x"]
     blocks = _backward_blocks(tiles)
     wanted = [name for name in ("dscale", "dbias") if name in results]
-    by_block = jax.ShapeDtypeStruct((tiles.problems, blocks, tiles.width), jnp.float32)
+    by_block = jax.ShapeDtypeStruct((tiles.members, blocks, tiles.width), jnp.float32)
     outputs = {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype)} if "dx" in results else {}
     outputs |= dict.fromkeys(wanted, by_block)
     sums = tuple(

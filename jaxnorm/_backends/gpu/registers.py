@@ -1,7 +1,7 @@
 """Moves a tile between memory and a block's registers, and sums it by row and by column.
 
 Nothing is read or written out of bounds. Instead the last part of a row, and the last tile of a
-problem, overlap what comes before. Values in an overlap are stored twice but summed once.
+member, overlap what comes before. Values in an overlap are stored twice but summed once.
 """
 
 from typing import Any

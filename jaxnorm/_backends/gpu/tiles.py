@@ -15,21 +15,21 @@ _MIN_TEAM = 8  # fewer threads would read too short a stretch of memory at a tim
 
 @dataclass(frozen=True)
 class Tiles:
-    """`x` seen as `(problems, rows, width)`. Each problem, from `vmap`, has its own parameters.
+    """`x` seen as `(members, rows, width)`. Each member, from `vmap`, has its own parameters.
 
     A block holds a tile of `height` whole rows in its registers. `team` threads share a row, and
     take turns at `vector` adjacent values.
     """
 
-    problems: int
+    members: int
     rows: int
     width: int
 
     @classmethod
     def of(cls, spec: Spec, shape: Shape) -> Self:
-        problems = math.prod(shape[axis] for axis in spec.features if axis not in spec.reduced)
+        members = math.prod(shape[axis] for axis in spec.features if axis not in spec.reduced)
         width = math.prod(shape[axis] for axis in spec.reduced)
-        return cls(problems, math.prod(shape) // (problems * width), width)
+        return cls(members, math.prod(shape) // (members * width), width)
 
     @property
     def vector(self) -> int:
@@ -52,7 +52,7 @@ class Tiles:
 
     @property
     def count(self) -> int:
-        """The number of tiles in a problem."""
+        """The number of tiles in a member."""
         return math.ceil(self.rows / self.height)
 
     @property

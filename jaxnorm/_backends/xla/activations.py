@@ -10,7 +10,7 @@ from jax import Array
 from jaxnorm._backends.spec import Activation
 
 
-class Rule(NamedTuple):
+class Formulas(NamedTuple):
     forward: Callable[[Array], Array]  # z -> y
     differentiable: Callable[[Array], Array]  # the same, for JAX to differentiate
     backward: Callable[[Array, Array], Array]  # z, dy -> dz
@@ -30,8 +30,8 @@ def _silu_backward(z: Array, dy: Array) -> Array:
     return dy * (gate * (1 + z * (1 - gate)))
 
 
-RULES: dict[Activation | None, Rule] = {
-    None: Rule(lambda z: z, lambda z: z, lambda z, dy: dy),
-    "relu": Rule(jax.nn.relu, _relu, _relu_backward),
-    "silu": Rule(jax.nn.silu, jax.nn.silu, _silu_backward),
+FORMULAS: dict[Activation | None, Formulas] = {
+    None: Formulas(lambda z: z, lambda z: z, lambda z, dy: dy),
+    "relu": Formulas(jax.nn.relu, _relu, _relu_backward),
+    "silu": Formulas(jax.nn.silu, jax.nn.silu, _silu_backward),
 }

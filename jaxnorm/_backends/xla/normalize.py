@@ -18,8 +18,8 @@ from jax import Array, lax
 
 from jaxnorm._backends.spec import Arrays, Spec, working_dtype
 from jaxnorm._backends.xla import epsilon_rules
-from jaxnorm._backends.xla.activations import RULES
-from jaxnorm._backends.xla.statistics import count, moments_about, sample
+from jaxnorm._backends.xla.activations import FORMULAS
+from jaxnorm._backends.xla.statistics import count, find_pilot, moments
 from jaxnorm._backends.xla.tuning import apart_from_its_sum, barrier, sum_by_feature
 from jaxnorm._backends.xla.values import clean_padding, is_kept, unless_flushed, widen
 
@@ -49,7 +49,7 @@ def _z(h: Array, scale: Array | None, bias: Array | None, skip: Array | None) ->
 
 
 def _dz(spec: Spec, z: Array, dy: Array) -> Array:
-    return RULES[spec.activation].backward(z, widen(dy, z.dtype))
+    return FORMULAS[spec.activation].backward(z, widen(dy, z.dtype))
 
 
 def _sums_both_ways(spec: Spec) -> bool:
@@ -69,22 +69,26 @@ def apply(
 ) -> Arrays:
     """`y`, from given statistics."""
     z = _z(_h(spec, x, mean, inverse_deviation(spec, mean, var), mask), scale, bias, skip)
-    rule = RULES[spec.activation]
-    return {"y": (rule.differentiable if spec.plain else rule.forward)(z).astype(spec.dtype)}
+    activation = FORMULAS[spec.activation]
+    y = activation.differentiable(z) if spec.plain else activation.forward(z)
+    return {"y": y.astype(spec.dtype)}
 
 
 def forward(
-    spec: Spec, x: Array, residual: Array | None = None, mask: Array | None = None, **shaping: Array
+    spec: Spec,
+    x: Array,
+    residual: Array | None = None,
+    pilot: Array | None = None,
+    mask: Array | None = None,
+    **operands: Array,
 ) -> Arrays:
-    """`y` and the statistics of `total = x + residual`. `shaping` is as for `apply`."""
-    total, corner = x, sample(spec, x, mask)
-    if residual is not None:
-        # The pilot does not wait for the total, so the pass that writes it can also sum it.
-        residual = widen(residual, x.dtype)
-        total, corner = x + residual, corner + sample(spec, residual, mask)
+    """`y` and the statistics of `total = x + residual`. The other `operands` are `apply`'s."""
+    if spec.center and pilot is None:
+        pilot = find_pilot(spec, x, residual, mask)
+    total = x if residual is None else x + widen(residual, x.dtype)
     wide = widen(total, working_dtype(x.dtype, spec.dtype))
-    moments = moments_about(spec, wide, corner, mask)
-    return {**apply(spec, wide, **moments, **shaping, mask=mask), **moments, "total": total}
+    statistics = moments(spec, wide, mask, pilot)
+    return {**apply(spec, wide, **statistics, **operands, mask=mask), **statistics, "total": total}
 
 
 def sums(

@@ -25,7 +25,7 @@ def count(spec: Spec, x: Array, mask: Array | None = None) -> Array:
     return jnp.broadcast_to(total, spec.stats_shape(x.shape))
 
 
-def sample(spec: Spec, x: Array, mask: Array | None) -> Array:
+def _sample(spec: Spec, x: Array, mask: Array | None) -> Array:
     """The corner of `x` whose mean is the pilot."""
     share = _PILOT_SHARE
     for axis in spec.reduced:
@@ -44,30 +44,38 @@ def _abs_square(values: Array) -> Array:
     return (values * values.conj()).real
 
 
-def moments_about(spec: Spec, x: Array, corner: Array, mask: Array | None) -> Arrays:
-    """`moments`, given the `sample` of `x`."""
+def _valid(values: Array, mask: Array | None) -> Array:
+    return values if mask is None else jnp.where(mask, values, 0)
 
-    def valid(values: Array) -> Array:
-        return values if mask is None else jnp.where(mask, values, 0)
 
-    def average(values: Array) -> Array:
-        divisor = jnp.maximum(count(spec, values, mask), 1).astype(values.dtype)
-        return jnp.sum(sum_by_feature(spec, values), spec.reduced, keepdims=True) / divisor
+def _average(spec: Spec, values: Array, mask: Array | None) -> Array:
+    """Of values whose padding is zero."""
+    divisor = jnp.maximum(count(spec, values, mask), 1).astype(values.dtype)
+    return jnp.sum(sum_by_feature(spec, values), spec.reduced, keepdims=True) / divisor
 
-    x = widen(x, working_dtype(x.dtype, spec.dtype))
+
+def find_pilot(spec: Spec, x: Array, residual: Array | None, mask: Array | None) -> Array:
+    """The pilot of `x + residual`. The moments do not depend on it, so it has no gradient.
+
+    It does not wait for that sum, so the pass that writes the sum can also take its moments.
+    """
+    corner = _sample(spec, x, mask)
+    if residual is not None:
+        corner += _sample(spec, widen(residual, x.dtype), mask)
+    corner = widen(corner, working_dtype(x.dtype, spec.dtype))
+    return lax.stop_gradient(_average(spec, _valid(corner, mask), mask))
+
+
+def moments(spec: Spec, x: Array, mask: Array | None = None, pilot: Array | None = None) -> Arrays:
+    """Mean and biased variance; 0 and 1 where there is nothing to average."""
+    wide = widen(x, working_dtype(x.dtype, spec.dtype))
     if spec.center:
-        # The moments do not depend on the pilot, hence no gradient.
-        pilot = lax.stop_gradient(average(valid(widen(corner, x.dtype))))
-        centred = valid(x - pilot)
-        offset = average(centred)
-        var = average(_abs_square(centred)) - _abs_square(offset)
+        pilot = find_pilot(spec, x, None, mask) if pilot is None else pilot
+        centred = _valid(wide - pilot, mask)
+        offset = _average(spec, centred, mask)
+        var = _average(spec, _abs_square(centred), mask) - _abs_square(offset)
         mean, var = pilot + offset, jnp.where(var < 0, 0, var)
     else:
-        var = average(_abs_square(valid(x)))
-        mean = jnp.zeros_like(var, x.dtype)
+        var = _average(spec, _abs_square(_valid(wide, mask)), mask)
+        mean = jnp.zeros_like(var, wide.dtype)
     return {"mean": mean, "var": jnp.where(count(spec, x, mask) > 0, var, 1)}
-
-
-def moments(spec: Spec, x: Array, mask: Array | None = None) -> Arrays:
-    """Mean and biased variance; 0 and 1 where there is nothing to average."""
-    return moments_about(spec, x, sample(spec, x, mask), mask)

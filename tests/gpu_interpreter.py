@@ -1,7 +1,8 @@
-"""Lets the tests run the kernels on a CPU, under Pallas's `force_gpu_interpret_mode`."""
+"""Runs the GPU kernels on a CPU, in Pallas's interpreter."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,30 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 
-def interpreting() -> bool:
-    """Whether Pallas's `force_gpu_interpret_mode` is on. JAX has no public way to ask."""
-    switch = getattr(jax._src.config, "pallas_tpu_interpret_mode_context_manager", None)
-    return type(getattr(switch, "value", None)).__name__ == "InterpretGPUParams"
+@contextlib.contextmanager
+def card_or_interpreter():
+    """Within it, the "gpu" backend runs on any machine."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    from jaxnorm._backends import gpu
+    from jaxnorm._backends.gpu import kernels
+
+    def interpreted(launch):
+        return lambda *args: without_effects(partial(launch, *args[:-1]), args[-1])
+
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    launches = {name: interpreted(getattr(kernels, name)) for name in ("forward", "backward")}
+    with (
+        mosaic_gpu.force_gpu_interpret_mode(),
+        mock.patch.object(gpu, "missing_device", return_value=None),
+        mock.patch.multiple(kernels, **launches),
+    ):
+        yield
 
 
-def without_effects(function: Callable[[Any], Any], operands: Any) -> Any:
+def without_effects(function, operands):
     """`function(operands)`, for a function that holds an interpreted kernel.
 
     The interpreter orders its steps with a token from the caller. But kernels are chosen while a
@@ -34,7 +52,7 @@ def without_effects(function: Callable[[Any], Any], operands: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) -> Any:
+def _lower(context, *operands, jaxpr):
     tokens = mlir.TokenSet({effect: stablehlo.create_token() for effect in jaxpr.effects})
     rule = mlir.lower_fun(jaxpr_as_fun(jaxpr), multiple_results=True)
     return rule(context.replace(tokens_in=tokens), *operands)
