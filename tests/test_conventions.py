@@ -12,6 +12,8 @@ from support import assert_close, draw
 
 import jaxnorm
 
+pytestmark = pytest.mark.pairwise
+
 SHAPE = (3, 5, 16)
 
 

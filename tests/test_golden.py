@@ -12,6 +12,8 @@ from support import assert_close
 
 import jaxnorm
 
+pytestmark = pytest.mark.pairwise
+
 GOLDEN = Path(__file__).with_name("golden")
 CASES = json.loads((GOLDEN / "golden.json").read_text())
 ARRAYS = dict(np.load(GOLDEN / "golden.npz"))

@@ -14,6 +14,8 @@ from support import TOLERANCE, allowed_error, assert_close, draw, with_grads
 import jaxnorm
 from jaxnorm._backends.spec import Spec
 
+pytestmark = pytest.mark.pairwise
+
 SHAPE = (4, 6, 16)
 EPSILON = 1e-5
 LRN = dict(size=(2, 2), k=2.0, alpha=1e-4, beta=0.75, axis=-1)

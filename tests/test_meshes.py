@@ -16,7 +16,10 @@ from support import assert_close, draw, with_grads
 
 import jaxnorm
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.pairwise,
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+]
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 

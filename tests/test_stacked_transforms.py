@@ -14,6 +14,8 @@ from support import assert_close
 
 import jaxnorm
 
+pytestmark = pytest.mark.pairwise
+
 
 def jvp(f):
     return lambda *args: sum(jax.jvp(f, args, jax.tree.map(jnp.cos, args)))

@@ -13,6 +13,8 @@ from support import assert_close
 
 import jaxnorm
 
+pytestmark = pytest.mark.pairwise
+
 every_layer = pytest.mark.parametrize("name", OURS)
 custom_backends = pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
 ZEROS = np.zeros((2, 8), "float32")

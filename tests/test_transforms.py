@@ -14,6 +14,8 @@ from support import assert_close, draw
 
 import jaxnorm
 
+pytestmark = pytest.mark.pairwise
+
 every_layer = pytest.mark.parametrize("name", OURS)
 # For the tests that take longest to compile. All layers share the code that they test.
 exhaustively = [

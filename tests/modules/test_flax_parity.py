@@ -14,6 +14,8 @@ from flax import nnx
 from module_support import DROP_INS, FLAX, OURS, Layer, assert_same_types, both_apis
 from support import TOLERANCE, assert_close, draw
 
+pytestmark = pytest.mark.pairwise
+
 drop_ins = pytest.mark.parametrize("name", DROP_INS)
 
 

@@ -7,6 +7,8 @@ from module_support import Layer
 from support import assert_close
 from test_golden import CASES, reader
 
+pytestmark = pytest.mark.pairwise
+
 NAMES = {
     "batch_norm": "BatchNorm",
     "batch_renorm": "BatchRenorm",
