@@ -12,7 +12,7 @@ from support import assert_close, draw
 
 import jaxnorm
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=2)
 
 SHAPE = (3, 5, 16)
 

@@ -22,6 +22,7 @@ def blocks(path):
     [path for path in sorted(FILES) if any(blocks(path))],
     ids=lambda p: str(p.relative_to(ROOT)),
 )
+@pytest.mark.pairwise(most=4)  # .ci/run takes them all
 def test_blocks_run(path, tmp_path, monkeypatch):
     """A page's blocks build on each other. Each docstring stands alone."""
     monkeypatch.chdir(tmp_path)

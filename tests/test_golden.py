@@ -12,7 +12,7 @@ from support import assert_close
 
 import jaxnorm
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=6)
 
 GOLDEN = Path(__file__).with_name("golden")
 CASES = json.loads((GOLDEN / "golden.json").read_text())

@@ -13,7 +13,7 @@ from support import assert_close, draw, with_grads
 import jaxnorm
 from jaxnorm._backends.spec import Spec
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=3)
 
 FRESH = jaxnorm.RunningStats(np.zeros(1, "float32"), np.ones(1, "float32"), np.int32(0))
 batch_norm = partial(jaxnorm.batch_norm, scale=None, bias=None, momentum=0.9)

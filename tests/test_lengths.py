@@ -21,6 +21,7 @@ every_rule = pytest.mark.parametrize("rule", DIVISORS)
 
 
 @every_rule
+@pytest.mark.pairwise(most=3)
 def test_l2_matches_its_formula(rule, backend):
     """Two rows are shorter than epsilon, and two longer."""
     x = X * jnp.array([[0.1], [0.5], [2], [9]])
@@ -33,12 +34,14 @@ def test_l2_matches_its_formula(rule, backend):
 
 
 @every_rule
+@pytest.mark.pairwise(most=1)
 def test_l2_to_second_order(rule, x64):
     layer = jax.jit(partial(jaxnorm.l2_normalize, axis=0, epsilon=2.0, epsilon_rule=rule))
     check_grads(layer, (X.astype("float64"),), 2, ["fwd", "rev"], eps=1e-6)
 
 
 @every_rule
+@pytest.mark.pairwise(most=3)
 def test_l2_at_zero(rule, backend):
     """There it is x over a constant, as far as it is smooth."""
 
@@ -53,6 +56,7 @@ def test_l2_at_zero(rule, backend):
 
 
 @every_rule
+@pytest.mark.pairwise(most=3)
 def test_l2_where_squares_overflow(rule, backend):
     layer = partial(jaxnorm.l2_normalize, epsilon_rule=rule)
     x, dy = (X * 1e4).astype("float16"), (DY * 1e4).astype("float16")
@@ -66,6 +70,7 @@ def test_l2_where_squares_overflow(rule, backend):
 
 @every_rule
 @pytest.mark.parametrize("fan_in", [False, True])
+@pytest.mark.pairwise(most=3)
 def test_standardization_matches_its_formula(rule, fan_in):
     kernel, dy, scale = draw(0, (3, 3, 8, 64), mean=0.5), draw(1, (3, 3, 8, 64)), draw(2, (64,))
     epsilon = 8.5 if fan_in else 1.0  # about the divisor, so that "max" goes both ways

@@ -14,7 +14,7 @@ from support import TOLERANCE, allowed_error, assert_close, draw, with_grads
 import jaxnorm
 from jaxnorm._backends.spec import Spec
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=3)
 
 SHAPE = (4, 6, 16)
 EPSILON = 1e-5
@@ -110,6 +110,7 @@ def sweep(seed, dtype):
 
 @every_layer
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.pairwise(most=12)
 def test_every_magnitude(name, dtype, backend):
     layer, exact = LAYERS[name]
     step = jax.jit(partial(with_grads, layer))
@@ -120,6 +121,7 @@ def test_every_magnitude(name, dtype, backend):
 
 
 @every_layer
+@pytest.mark.pairwise
 def test_most_of_the_sweep_must_be_finite(name):
     demanded = sum(stays_in_range(name, x, dy) for x, dy, _ in sweep(0, "float32"))
     assert demanded >= (80 if name == "lrn-k0" else 96)

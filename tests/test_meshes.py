@@ -17,7 +17,7 @@ from support import assert_close, draw, with_grads
 import jaxnorm
 
 pytestmark = [
-    pytest.mark.pairwise,
+    pytest.mark.pairwise(most=2),
     pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
 ]
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -49,6 +49,7 @@ def on_one_device(name):
 @pytest.mark.parametrize("name", OURS)
 @both_meshes
 @pytest.mark.parametrize("split", ["batch", "features"])
+@pytest.mark.pairwise
 def test_sharded_under_jit(name, kind, split, kernels):
     mesh, want = make_mesh(kind), on_one_device(name)
     specs = (P("i"), P(), P()) if split == "batch" else (P(None, None, "i"), P("i"), P("i"))
@@ -179,6 +180,7 @@ def test_a_partly_manual_mesh_falls_back(name, kind, split, kernels):
 
 @pytest.mark.parametrize("name", OURS)
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.pairwise
 def test_shard_map_keeps_kernels_and_parameter_gradients(name, check_vma, kernels):
     sync = dict(axis_name="i") if name in ("batch", "renorm") else {}
     specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), check_vma=check_vma)
@@ -261,6 +263,7 @@ every_map = pytest.mark.parametrize("how", ["shard_map", "pmap", "vmap"])
 @every_map
 @pytest.mark.parametrize("groups", [None, [[0, 2], [3, 1]], [[1], [0, 2, 3]]], ids=str)
 @pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
+@pytest.mark.pairwise(most=3)
 def test_index_groups(how, groups, backend):
     xs, scale, bias = inputs(shape=(4, 2, 3, 8))
 

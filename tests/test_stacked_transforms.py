@@ -14,8 +14,6 @@ from support import assert_close
 
 import jaxnorm
 
-pytestmark = pytest.mark.pairwise
-
 
 def jvp(f):
     return lambda *args: sum(jax.jvp(f, args, jax.tree.map(jnp.cos, args)))
@@ -54,9 +52,13 @@ def draw_stack(rng):
             return stack
 
 
-@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (2, 3))]
+    ("name", "seed"),
+    [
+        pytest.param(name, seed, marks=[] if seed == i % 2 else pytest.mark.exhaustive)
+        for i, name in enumerate(LAYERS)
+        for seed in range(4)
+    ],
 )
 def test_a_random_stack(name, seed, x64):
     stack = draw_stack(random.Random(f"{name} {seed}"))

@@ -13,7 +13,7 @@ from support import assert_close
 
 import jaxnorm
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=2)
 
 every_layer = pytest.mark.parametrize("name", OURS)
 custom_backends = pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
@@ -129,6 +129,7 @@ def implicit_gradient(layer, x, scale, bias):
         *((implicit_gradient, name) for name in ("renorm", "layer")),
     ],
 )
+@pytest.mark.pairwise(most=3)
 def test_uses_of_derivatives(use, name, x64):
     def on_every_backend(*args):
         backends = [jaxnorm.use_backend(backend, fallback=True) for backend in ("cpu", "xla")]

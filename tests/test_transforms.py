@@ -14,14 +14,9 @@ from support import assert_close, draw
 
 import jaxnorm
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=1)
 
 every_layer = pytest.mark.parametrize("name", OURS)
-# For the tests that take longest to compile. All layers share the code that they test.
-exhaustively = [
-    pytest.param(name, marks=[] if name in ("layer", "batch") else pytest.mark.exhaustive)
-    for name in OURS
-]
 custom_backends = pytest.mark.parametrize("backend", ["cpu", "xla"], indirect=True)
 
 
@@ -67,17 +62,19 @@ def expected(transform, name):
         return jax.device_get(jax.jit(partial(transform, PLAIN[name]))(*inputs(dtype="float64")))
 
 
-@pytest.mark.parametrize("name", exhaustively)
+@every_layer
 @custom_backends
 @pytest.mark.parametrize(
     "transform", [third_order, hessian, hessian_vector_through_scan_and_remat, mapped]
 )
+@pytest.mark.pairwise(most=4)
 def test_transform(transform, name, backend, x64):
     actual = jax.jit(partial(transform, OURS[name]))(*inputs(dtype="float64"))
     assert_close(actual, expected(transform, name), 1e-9)
 
 
 @every_layer
+@pytest.mark.pairwise(most=3)
 def test_eager_and_donated_under_strict_promotion(name, backend):
     want = expected(first_order, name)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -86,6 +83,7 @@ def test_eager_and_donated_under_strict_promotion(name, backend):
 
 
 @every_layer
+@pytest.mark.pairwise
 def test_half_precision_under_strict_promotion(name, backend):
     x, scale, bias = inputs()
     options = [{}] if name == "lrn" else [{}, {"mask": x[..., :1] > 0, "skip": x}]
@@ -102,6 +100,7 @@ def test_without_jit(backend):
 
 
 @every_layer
+@pytest.mark.pairwise
 def test_kernels_survive_vmap(name, kernels):
     choices = jaxnorm.explain(partial(mapped, OURS[name]), *inputs())
     assert [choice.backend for choice in choices] == ["cpu"] * 3
@@ -119,7 +118,7 @@ def test_vmap_over_state_and_limits(backend):
     assert_close(jax.vmap(step)(*stack(*members)), stack(*(step(*member) for member in members)))
 
 
-@pytest.mark.parametrize("name", [case for case in exhaustively if "renorm" not in case.values])
+@pytest.mark.parametrize("name", [name for name in OURS if name != "renorm"])
 @custom_backends
 def test_against_finite_differences(name, backend, x64):
     check_grads(jax.jit(OURS[name]), inputs(dtype="float64"), 2, ["fwd", "rev"], eps=1e-6)
@@ -143,6 +142,7 @@ def test_masked_against_finite_differences(name, x64):
 
 @every_layer
 @pytest.mark.parametrize("batch", ["8", "b"])
+@pytest.mark.pairwise(most=3)
 def test_export(name, batch, kernels):
     x, scale, bias = inputs()
     like_x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{batch}, 3, 8"), x.dtype)
@@ -160,6 +160,7 @@ def test_export_of_the_rest_of_the_family(name):
 
 
 @every_layer
+@pytest.mark.pairwise
 def test_saves_one_array_of_the_size_of_x(name):
     x, scale, bias = inputs(shape=(8, 30, 8))
     layer = partial(jaxnorm.add_layer_norm, x) if name == "add_layer" else OURS[name]
@@ -168,6 +169,7 @@ def test_saves_one_array_of_the_size_of_x(name):
 
 
 @pytest.mark.parametrize("mapped", ["scale", "bias", "mask"])
+@pytest.mark.pairwise(most=3)
 def test_a_total_that_the_mapped_argument_does_not_reach(mapped, backend):
     """`y` has the mapped axis, and the total and its tangent must agree that they have none."""
     x, scale, bias = inputs(shape=(3, 8))

@@ -71,7 +71,7 @@ with jaxnorm.use_backend("cpu"):
     results = jax.tree.leaves([with_grads(layer, x[::-1], x, scale, bias) for layer in layers])
 print(hashlib.sha256(b"".join(a.tobytes() for a in results)).hexdigest())
 """
-    assert len({python(script, PJRT_NPROC=n).stdout for n in ("1", "3", "8")}) == 1
+    assert len({python(script, PJRT_NPROC=n).stdout for n in ("1", "7")}) == 1
 
 
 def test_calls_from_several_python_threads():

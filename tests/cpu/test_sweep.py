@@ -17,7 +17,7 @@ from support import assert_close, draw, with_grads
 import jaxnorm
 from jaxnorm._backends.spec import Spec
 
-pytestmark = pytest.mark.usefixtures("x64", "kernels")
+pytestmark = [pytest.mark.pairwise(most=10), pytest.mark.usefixtures("x64", "kernels")]
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 61, 64, 67, 127, 130, 257, 521, 1031]
 DTYPES = [(name, name) for name in ("float32", "bfloat16", "float16", "float64")]

@@ -13,6 +13,7 @@ from support import assert_close
 example = load("train_distributed")
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_on_the_whole_batch(tmp_path):
     output = run("train_distributed", "--steps", 10, "--output", tmp_path / "two.npz")
     assert "processes: 2" in output

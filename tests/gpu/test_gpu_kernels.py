@@ -10,7 +10,10 @@ from support import TOLERANCE, assert_close, draw, with_grads
 
 import jaxnorm
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+pytestmark = [
+    pytest.mark.pairwise(most=1),
+    pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2"),
+]
 EPSILON = 1e-6
 
 

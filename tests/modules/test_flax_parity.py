@@ -14,7 +14,7 @@ from flax import nnx
 from module_support import DROP_INS, FLAX, OURS, Layer, assert_same_types, both_apis
 from support import TOLERANCE, assert_close, draw
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=3)
 
 drop_ins = pytest.mark.parametrize("name", DROP_INS)
 
@@ -79,6 +79,7 @@ def observe(layer, x, dy, mask, evaluate):
 @both_apis
 @drop_ins
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.pairwise
 def test_drawn_cases(api, name, seed):
     shape, features, options, mask = draw_case(api, name, seed)
     dtype = ["float32", "float32", random.Random(api + name).choice(["bfloat16", "float16"])][seed]
@@ -204,6 +205,7 @@ def test_nnx_keeps_a_complex_running_mean():
 
 @both_apis
 @drop_ins
+@pytest.mark.pairwise
 def test_signatures_extend_flax_by_keywords_only(api, name):
     ours, theirs = getattr(OURS[api], name), getattr(FLAX[api], name)
     assert issubclass(ours, theirs)

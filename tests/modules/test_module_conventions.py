@@ -12,6 +12,8 @@ from flax import nnx
 from module_support import FLAX, Layer, both_apis
 from support import assert_close, draw
 
+pytestmark = pytest.mark.pairwise(most=2)
+
 X = draw(0, (3, 5, 4), mean=1.0)
 STATELESS = {"LayerNorm": {}, "RMSNorm": {}, "GroupNorm": {"num_groups": 2}, "InstanceNorm": {}}
 stateless = pytest.mark.parametrize("name", STATELESS)

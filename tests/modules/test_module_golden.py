@@ -7,7 +7,7 @@ from module_support import Layer
 from support import assert_close
 from test_golden import CASES, reader
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(most=8)
 
 NAMES = {
     "batch_norm": "BatchNorm",

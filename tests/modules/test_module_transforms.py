@@ -12,6 +12,8 @@ from support import assert_close, draw
 import jaxnorm.linen
 import jaxnorm.nnx
 
+pytestmark = pytest.mark.pairwise(most=2)
+
 X = draw(0, (3, 5, 4), mean=1.0)
 KEY = jax.random.key(0)
 

@@ -12,6 +12,8 @@ from support import assert_close, draw, with_grads
 import jaxnorm.linen
 import jaxnorm.nnx
 
+pytestmark = pytest.mark.pairwise(most=2)
+
 X, TARGET, KEY = draw(0, (4, 16)), draw(1, (4, 3)), jax.random.key(0)
 WRAPPERS = {"WeightNorm": {}, "SpectralNorm": {}, "WeightStandardization": {"use_scale": True}}
 
