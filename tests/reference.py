@@ -73,6 +73,7 @@ def operation(
     total = wide((wide(x) + wide(residual)).astype(x.dtype))
     mask = np.broadcast_to(mask, x.shape)
     kept = mask | (np.abs(total) < 1e19)
+    skip = np.where(mask | (np.abs(skip) < 1e19), skip, 0)
     x, count = np.where(kept, total, 0), mask.sum(spec.reduced, keepdims=True)
     others = tuple(axis for axis in range(x.ndim) if axis not in spec.features)
 

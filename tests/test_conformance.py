@@ -62,7 +62,7 @@ def draw_call(op, rng, layouts, support=None, most=200_000):
     activation = rng.choice([None, *(support.activations if support else ACTIVATIONS)])
     spec = Spec(reduced, features, 0.01, out, rng.random() < 0.7, activation)
     # The kernels know the other rules only in whole passes over the last axes.
-    if not support or (layout in ("ow", "fow") and op in (ops.FORWARD, ops.BACKWARD)):
+    if not support or (layout in ("ow", "fow") and op in ops.WHOLE_PASSES):
         rule = rng.choice(support.epsilon_rules if support else EPSILON_RULES)
         spec = dataclasses.replace(spec, epsilon_rule=rule, epsilon=1.5 if rule == "max" else 0.01)
     offered = [name for name in op.optional if not support or name in support.optional_operands]
@@ -85,9 +85,9 @@ def draw_call(op, rng, layouts, support=None, most=200_000):
         return values.normal(2 * (name == "x"), size=shape).astype(jnp.dtype(kind))
 
     operands = {name: operand(name) for name in names}
-    if "mask" in operands:
+    for name in ("x", "skip") if "mask" in operands else ():
         spoiled = ~operands["mask"] & (values.random(shape) < 0.1)
-        operands["x"][spoiled] = rng.choice([np.nan, np.inf])
+        operands.get(name, operands["x"])[spoiled] = rng.choice([np.nan, np.inf])
     needs = {"total": "residual", "dskip": "skip"}
     possible = [name for name in op.results if needs.get(name, "x") in operands]
     results = [name for name in possible if rng.random() < 0.8] or possible
@@ -123,12 +123,12 @@ def compare(call, operands, actual):
 
 
 def layouts_of(op):
-    return CHANNELS | WHOLE_PASS if op in (ops.FORWARD, ops.BACKWARD) else CHANNELS
+    return CHANNELS | WHOLE_PASS if op in ops.WHOLE_PASSES else CHANNELS
 
 
 def cases(operations, count):
     """The whole passes have the most paths."""
-    weights = {op: 4 if op in (ops.FORWARD, ops.BACKWARD) else 1 for op in operations}
+    weights = {op: 4 if op in ops.WHOLE_PASSES else 1 for op in operations}
     rows = [(op, seed) for op in operations for seed in range(count * weights[op])]
     return pytest.mark.parametrize(("op", "seed"), rows, ids=str)
 

@@ -83,8 +83,17 @@ BACKWARD = Operation(
     results={"dx": INPUT, **_GRADIENTS},
     reference=normalize.backward,
 )
+# For small inputs, where saving the statistics would cost more than measuring them again.
+MEASURING_BACKWARD = Operation(
+    "measuring_backward",
+    required={"x": INPUT, "dy": OUTPUT},
+    optional=BACKWARD.optional,
+    results=BACKWARD.results,
+    reference=normalize.measuring_backward,
+)
+WHOLE_PASSES = (FORWARD, BACKWARD, MEASURING_BACKWARD)
 
-# The halves of those two, for when a collective or renorm's correction must come in between.
+# The halves of a pass, for when a collective or renorm's correction must come in between.
 MOMENTS = Operation(
     "moments",
     required={"x": INPUT},
@@ -129,7 +138,7 @@ LRN_BACKWARD = Operation(
     reference=local_response.backward,
 )
 
-OPERATIONS = (FORWARD, BACKWARD, MOMENTS, APPLY, SUMS, INPUT_GRAD, LRN_FORWARD, LRN_BACKWARD)
+OPERATIONS = (*WHOLE_PASSES, MOMENTS, APPLY, SUMS, INPUT_GRAD, LRN_FORWARD, LRN_BACKWARD)
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,8 @@ class Plan:
         plan = replace(plan, spec=replace(spec, epsilon=epsilon_rules.rescaled(spec, unit)))
         operands = inputs | self._corrected(own, inputs) | plan.measure(x, mask)[1]._asdict()
         operands = {name: array for name, array in operands.items() if name != "mask"} | {"x": x}
+        if "skip" in inputs:
+            operands["skip"] = clean_padding(inputs["skip"], mask)
         return whole._asdict() | plan._run(ops.APPLY, operands, ("y",)) | {"total": total}
 
     def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:

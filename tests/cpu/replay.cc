@@ -2,9 +2,9 @@
 // tests/test_conformance.py describes the call in the arguments and sends the operands to standard
 // input. The results go to standard output.
 //
-// It asks for four threads, and scheduling the last one fails.
+// It asks for six threads, and scheduling fails after four helpers.
 #include <cstdio>
-#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -16,9 +16,9 @@ using namespace jaxnorm;
 
 int main(int, char** argument) {
   const auto number = [&] { return std::stod(*++argument); };
-  const std::map<std::string, void (*)(const Call&)> kernels{
-      {"rows", run_rows}, {"columns", run_columns}, {"channels", run_channels}, {"lrn", run_lrn}};
-  const auto run = kernels.at(*++argument);
+  const Name wanted = *++argument;
+  const auto is_wanted = [&](auto& named) { return named.first == wanted; };
+  const Kernel kernel = std::find_if(std::begin(kKernels), std::end(kKernels), is_wanted)->second;
   Call call{};
   call.operation = Operation(int(number()));
   call.norm = {number(), number() != 0, Activation(int(number())), EpsilonRule(int(number()))};
@@ -40,12 +40,13 @@ int main(int, char** argument) {
   }
 
   std::vector<std::thread> helpers;
-  call.threads = {4, [&](std::function<void()> task) {
-                    if (helpers.size() == 2) throw std::runtime_error("no more threads");
+  std::mutex lock;  // helpers schedule too
+  call.threads = {6, [&](std::function<void()> task) {
+                    const std::lock_guard guard(lock);
+                    if (helpers.size() == 4) throw std::runtime_error("no more threads");
                     helpers.emplace_back(std::move(task));
                   }};
-  run(call);
-  call.require_all_used();
+  run(kernel, call);
   for (const auto& result : results) std::fwrite(result.data(), result.size(), 1, stdout);
   for (std::thread& helper : helpers) helper.join();
 }

@@ -96,7 +96,7 @@ def test_calls_from_several_python_threads():
         (dict(momentum=np.float64(1)), "an attribute is unknown"),
         (dict(activation="gelu"), "activation has an unknown value"),
         (dict(operation="sideways"), "operation has an unknown value"),
-        (dict(operation="moments"), "the operation is not one of this kernel's"),
+        (dict(operation="apply"), "the operation is not one of this kernel's"),
         (dict(sizes=np.array([1, 3, 1, 5])), "x has the wrong size"),
         (dict(sizes=np.array([1, 4, 1, 3])), "scale has the wrong size"),
         (dict(sizes=np.array([-1, -3, 1, 4])), "a size is invalid"),

@@ -32,7 +32,7 @@ def cases(rank, *chosen, count=21):
     drawn = (tuple(map(int, rng.choice(SIZES, rank))) for _ in itertools.count())
     small = itertools.islice((shape for shape in drawn if math.prod(shape) < 300_000), count)
     rows = [(i, shape, *DTYPES[i % len(DTYPES)]) for i, shape in enumerate([*small, *chosen])]
-    # Bfloat16 goes in pairs of vectors where the sizes allow, and large results bypass the cache.
+    # Whole vectors of bfloat16, and results so large that they bypass the cache.
     rows += [(i, (5, 16, 48)[-rank:], *DTYPES[1]) for i in range(3)]
     rows += [(3, (5, 912, 1040) if rank == 3 else (4560, 1040), *DTYPES[1])]
     rows += [(6, (5, 464, 1040) if rank == 3 else (2320, 1040), *DTYPES[0])]
@@ -115,7 +115,7 @@ def test_batch(seed, shape, dtype, out, axis):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("channels", "has_skip"), [(48, False), (64, True), (37, True)])
 def test_padded_sequences(channels, has_skip, activation, dtype, out):
-    """Long runs of valid rows take other loops than the padding and the short runs between."""
+    """Rows are taken a few at a time, and those must be all valid or all padding."""
     lengths = [200, 0, 16, 15, 199, 200, 200, 1, 77, 17, 130]
     x, scale, bias, dy = arrays(0, (len(lengths), 200, channels), 2, dtype, out)
     mask = (np.arange(200) < np.array(lengths)[:, None])[..., None]

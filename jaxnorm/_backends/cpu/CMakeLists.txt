@@ -11,8 +11,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 # The slowest to compile come first.
-set(KERNELS src/sweeps.cc src/rows_backward.cc src/rows_forward.cc src/columns.cc src/lrn.cc
-            src/channels.cc src/call.cc src/pages.cc src/threads.cc)
+set(KERNELS src/tiles.cc src/rows.cc src/columns.cc src/lrn.cc src/channels.cc src/call.cc
+            src/pages.cc src/threads.cc)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,6 +21,11 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(src)
 include_directories(SYSTEM "${JAXLIB}/include")
 add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=fast)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Copies of each loop for each option would double the build's time. The warning is about arrays
+  # of sums, of which only the entries that were written are read.
+  add_compile_options(-fno-unswitch-loops -fno-split-loops -Wno-maybe-uninitialized)
+endif()
 if(JAXNORM_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -41,6 +46,7 @@ function(add_kernels isa)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(baseline -DJAXNORM_FEW_LOOPS)  # so few processors need it that build time comes first
 else()

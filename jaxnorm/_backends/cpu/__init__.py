@@ -11,7 +11,7 @@ from jaxnorm._backends.spec import WindowSpec
 SUPPORT = Support(
     name="CPU kernels",
     operations=(
-        *(ops.FORWARD, ops.BACKWARD),
+        *ops.WHOLE_PASSES,
         *(ops.MOMENTS, ops.APPLY, ops.SUMS, ops.INPUT_GRAD),
         *(ops.LRN_FORWARD, ops.LRN_BACKWARD),
     ),
@@ -32,7 +32,7 @@ def select(call: ops.Call) -> Kernel | Refusal:
     if isinstance(call.spec, WindowSpec):
         kernel = Kernel(partial(calls.run_lrn, call), _why_xla_is_faster_at_lrn(call))
     else:
-        view = find_view(call.spec, call.x.shape, call.op in (ops.FORWARD, ops.BACKWARD))
+        view = find_view(call.spec, call.x.shape, call.op in ops.WHOLE_PASSES)
         if view is None:
             return Refusal("no CPU kernel has this order of reduced, feature and other axes")
         if call.spec.epsilon_rule != "inside" and view.kernel != "rows":

@@ -17,9 +17,6 @@ from jaxnorm._backends.spec import Arrays, Axes, Shape, Spec, WindowSpec, workin
 from jaxnorm._backends.xla.values import widen
 
 _MIXED_DTYPES = {"bfloat16", "float32"}  # the one pair of dtypes that is compiled in
-# With this many rows for each, an unwanted parameter's gradient costs less than the row kernel's
-# slower loops, which can leave it out.
-_ROWS_PER_SPARE_GRADIENT = 16
 
 # An axis is spanned by the parameters (f), reduced (r), both (w) or neither (o). One of size 1
 # is anything (.). Each group of a pattern is merged into one size. The first, "members", is for
@@ -105,7 +102,7 @@ def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
         if not adds:
             operands["x"] = results["total"] = x + operands.pop("residual").astype(x.dtype)
     dtotal = operands.pop("dtotal", None)
-    if adds and dtotal is not None and "dx" in call.results:
+    if compiled_in and dtotal is not None and "dx" in call.results:
         operands["dtotal"], dtotal = dtotal, None
     if not compiled_in:
         spec = replace(spec, dtype=working_dtype(x.dtype, spec.dtype))
@@ -113,7 +110,7 @@ def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
             name: widen(array, spec.dtype) if name != "mask" else array
             for name, array in operands.items()
         }
-    inner = Call(call.op, spec, operands, _kernel_results(call, view, operands))
+    inner = Call(call.op, spec, operands, _kernel_results(call, operands))
     results |= _ffi_call(
         inner,
         view.kernel,
@@ -129,14 +126,11 @@ def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
     return {name: results[name].astype(call.result_type(name).dtype) for name in call.results}
 
 
-def _kernel_results(call: Call, view: View, operands: Arrays) -> tuple[str, ...]:
+def _kernel_results(call: Call, operands: Arrays) -> tuple[str, ...]:
     """The wanted results, and those that the kernel writes anyway."""
-    assert isinstance(call.spec, Spec)
     wanted = {*call.results, "y", "mean", "var", "sum_g", "sum_gh", "total"}
     if "residual" not in operands:
         wanted.remove("total")
-    if view.kernel == "rows" and view.sizes[1] >= _ROWS_PER_SPARE_GRADIENT:
-        wanted |= {"dscale", "dbias"} if call.spec.center else {"dscale"}
     return tuple(name for name in call.op.results if name in wanted)
 
 
@@ -151,7 +145,7 @@ def _small_operands(call: Call, view: View, operands: Arrays) -> Arrays:
     if call.op is not ops.MOMENTS:
         shape = spec.params_shape(shape)
         small["scale"] = _parameter(view, shape, operands.get("scale", jnp.ones((), dtype)))
-        if "bias" in operands or spec.center or view.kernel != "rows":
+        if "bias" in operands or view.kernel != "rows":
             small["bias"] = _parameter(view, shape, operands.get("bias", jnp.zeros((), dtype)))
     return small
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax
 
 TARGET = "jaxnorm"
-CONTRACT_VERSION = 2  # as in src/call.h
+CONTRACT_VERSION = 3  # as in src/call.h
+_BUILDS = ["baseline", "avx2", "avx512"]  # a processor that can run one can run those before it
 # pip would otherwise reuse its cached build, and build against the oldest jaxlib.
 _REINSTALL = (
     "install jaxnorm again with pip's options --force-reinstall --no-deps --no-cache-dir "
@@ -42,7 +43,7 @@ def _register(folder: Path) -> str:
             raise ValueError(f"they are stale: of version {version}, not {CONTRACT_VERSION}")
         return library
 
-    supported = ["baseline", "avx2"][: 1 + open_library("baseline").jaxnorm_supports_avx2()]
+    supported = _BUILDS[: open_library("baseline").jaxnorm_supported_builds()]
     name = os.environ.get("JAXNORM_INSTRUCTION_SET") or supported[-1]
     if name not in supported:
         raise ValueError(f"JAXNORM_INSTRUCTION_SET is {name!r}, but must be one of {supported}")

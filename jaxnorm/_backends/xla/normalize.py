@@ -42,10 +42,12 @@ def _scaled(values: Array, scale: Array | None) -> Array:
     return values if scale is None else values * scale
 
 
-def _z(h: Array, scale: Array | None, bias: Array | None, skip: Array | None) -> Array:
+def _z(
+    h: Array, scale: Array | None, bias: Array | None, skip: Array | None, mask: Array | None
+) -> Array:
     z = _scaled(h, scale)
     z = z if bias is None else z + bias
-    return z if skip is None else z + widen(skip, z.dtype)
+    return z if skip is None else z + widen(clean_padding(skip, mask), z.dtype)
 
 
 def _dz(spec: Spec, z: Array, dy: Array) -> Array:
@@ -68,7 +70,7 @@ def apply(
     mask: Array | None = None,
 ) -> Arrays:
     """`y`, from given statistics."""
-    z = _z(_h(spec, x, mean, inverse_deviation(spec, mean, var), mask), scale, bias, skip)
+    z = _z(_h(spec, x, mean, inverse_deviation(spec, mean, var), mask), scale, bias, skip, mask)
     activation = FORMULAS[spec.activation]
     y = activation.differentiable(z) if spec.plain else activation.forward(z)
     return {"y": y.astype(spec.dtype)}
@@ -111,7 +113,7 @@ def sums(
     def dz_and_h() -> tuple[Array, Array]:
         mean, rstd = next(copies)
         h = _h(spec, x, mean, rstd, mask)
-        return _dz(spec, _z(h, scale, bias, skip), dy), h
+        return _dz(spec, _z(h, scale, bias, skip, mask), dy), h
 
     def by_feature() -> tuple[Array, Array]:
         first = dz_and_h()
@@ -148,7 +150,7 @@ def input_grad(
     """`dx`, from given means of `g` and `g * h`. `dtotal` is added to it."""
     mean, rstd = barrier((mean, inverse_deviation(spec, mean, var)))
     h = _h(spec, x, mean, rstd, mask)
-    g = _scaled(_dz(spec, _z(h, scale, bias, skip), dy), scale)
+    g = _scaled(_dz(spec, _z(h, scale, bias, skip, mask), dy), scale)
     mean_gh = epsilon_rules.through_divisor(spec, mean_gh, var)
     through_stats = h * mean_gh + mean_g if spec.center else h * mean_gh
     if mask is None:
@@ -172,3 +174,8 @@ def backward(spec: Spec, dtotal: Array | None = None, **operands: Array) -> Arra
             grads = sums(spec, **operands)
         grads["dskip"] = operands["dy"]
     return grads | input_grad(spec, **operands, **means, dtotal=dtotal)
+
+
+def measuring_backward(spec: Spec, **operands: Array) -> Arrays:
+    """`backward`, which takes the statistics from `x` again."""
+    return backward(spec, **operands, **moments(spec, operands["x"], operands.get("mask")))

@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <unistd.h>
+
 #include <stdexcept>
 #include <string>
 
@@ -7,10 +9,50 @@
 
 namespace jaxnorm {
 
-// A call whose large buffers add up to this much would flush a typical last-level cache anyway.
-constexpr Index kStreamingBytes = 18 << 20;
-// Below this they are in the second-level caches, and prefetching a result only adds work.
-constexpr Index kPrefetchingBytes = 4 << 20;
+namespace {
+
+// A call that moves more than this would push its results out of the last-level cache anyway.
+// Other cores share that cache, and a server's are so many that its full size says little.
+Index streaming_bytes() {
+  Index cache = 32 << 20;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  if (const Index size = sysconf(_SC_LEVEL3_CACHE_SIZE); size > 0) cache = std::min(cache, size);
+#endif
+#ifdef JAXNORM_SANITIZE
+  return cache >> 12;  // so that small tests check those stores
+#endif
+  return isa::streams_quickly() ? TUNE(STREAM, 16 << 20) : INT64_MAX;
+}
+
+// Turns the call into a backward pass that is given its statistics.
+template <class T>
+void measure_and_run(const Kernel& kernel, Call& call) {
+  const Index n = call.sizes[0] * call.sizes[1] * call.sizes[kernel.statistics_axis];
+  const Scratch<T> statistics(2, n);
+  Call moments = call.with_only({"x", "mask"});
+  moments.operation = Operation::kMoments;
+  call.operation = Operation::kBackward;
+  for (const int i : {0, 1}) {
+    moments.add({i ? "var" : "mean", statistics[i], kDtype<T>, n, true, false});
+    call.add({i ? "var" : "mean", statistics[i], kDtype<T>, n, false, false});
+  }
+  kernel.run(moments);
+  kernel.run(call);
+}
+
+}  // namespace
+
+void run(const Kernel& kernel, Call& call) {
+  call.claim_result_pages();
+  if (call.operation != Operation::kMeasuringBackward) {
+    kernel.run(call);
+  } else if (call.get("x").dtype == Dtype::kFloat64) {
+    measure_and_run<double>(kernel, call);
+  } else {
+    measure_and_run<float>(kernel, call);
+  }
+  call.require_all_used();
+}
 
 void fail(std::string_view subject, const char* complaint) {
   throw std::invalid_argument(std::string(subject) + " " + complaint);
@@ -19,6 +61,15 @@ void fail(std::string_view subject, const char* complaint) {
 void Call::add(const Buffer& buffer) {
   require(buffer_count_ < buffers_.size(), buffer.name.text, "is one buffer too many");
   buffers_[buffer_count_++] = buffer;
+}
+
+Call Call::with_only(std::initializer_list<Name> names) const {
+  Call call = *this;
+  call.buffer_count_ = 0;
+  for (const Name& name : names) {
+    if (has(name)) call.add(get(name));
+  }
+  return call;
 }
 
 const Buffer& Call::get(const Name& name) const {
@@ -55,14 +106,14 @@ void Call::claim_result_pages() const {
   }
 }
 
-Stores Call::choose_stores(const void* start, Index run, Index value_bytes) const {
+bool Call::should_stream(const void* start, Index run, Index value_bytes) const {
+  static const Index least = streaming_bytes();
   Index traffic = 0;
   for (size_t i = 0; i < buffer_count_; ++i) {
-    traffic += buffers_[i].size == values ? values * value_bytes : 0;
+    traffic += buffers_[i].size == values ? values * bytes_of(buffers_[i].dtype) : 0;
   }
   const bool aligned = (reinterpret_cast<uintptr_t>(start) | run * value_bytes) % kCacheLine == 0;
-  if (aligned && traffic >= kStreamingBytes && isa::streams_quickly()) return Stores::kStreaming;
-  return traffic >= kPrefetchingBytes ? Stores::kPrefetched : Stores::kPlain;
+  return aligned && traffic >= least;
 }
 
 }  // namespace jaxnorm

@@ -7,18 +7,19 @@
 #include <array>
 #include <string_view>
 
-#include "pairs.h"
 #include "scratch.h"
+#include "storage.h"
 #include "threads.h"
 
 namespace jaxnorm {
 
 // Raise it, here and in library.py, whenever the buffers or the attributes change meaning.
-constexpr int kContractVersion = 2;
+constexpr int kContractVersion = 3;
 
 enum class Operation {
   kForward,
   kBackward,
+  kMeasuringBackward,
   kMoments,
   kApply,
   kSums,
@@ -35,10 +36,10 @@ constexpr Index bytes_of(Dtype dtype) {
 }
 
 template <class T>
-constexpr Dtype kDtype = std::is_same_v<T, Float16>                    ? Dtype::kFloat16
-                         : std::is_same_v<T, BFloat16> || kIsPaired<T> ? Dtype::kBFloat16
-                         : std::is_same_v<T, float>                    ? Dtype::kFloat32
-                                                                       : Dtype::kFloat64;
+constexpr Dtype kDtype = std::is_same_v<T, Float16>    ? Dtype::kFloat16
+                         : std::is_same_v<T, BFloat16> ? Dtype::kBFloat16
+                         : std::is_same_v<T, float>    ? Dtype::kFloat32
+                                                       : Dtype::kFloat64;
 
 // Throws std::invalid_argument.
 [[noreturn]] void fail(std::string_view subject, const char* complaint);
@@ -104,6 +105,7 @@ class Call {
   Threads threads;
 
   void add(const Buffer& buffer);
+  Call with_only(std::initializer_list<Name> names) const;
   bool has(const Name& name) const { return find(name); }
   const Buffer& get(const Name& name) const;
   void require_operation(std::initializer_list<Operation> known) const;
@@ -137,11 +139,13 @@ class Call {
   template <class T>
   Sink<T> sink(const Name& name, Index run) const {
     T* const start = result<T>(name, values);
-    return {start, choose_stores(start, run, sizeof(T))};
+    return {start, should_stream(start, run, sizeof(T))};
   }
 
+  // Null if the call lacks it.
   template <class T>
   Parameter<T> parameter(const Name& name, Index problems, Index size) const {
+    if (!has(name)) return {nullptr, 0};
     if (get(name).size == size) return {input<T>(name, size), 0};
     return {input<T>(name, problems * size), size};
   }
@@ -161,17 +165,6 @@ class Call {
             "x and y", "have an unsupported pair of dtypes");
   }
 
-  // The same for a kernel that can take bfloat16 in pairs, if `in_pairs`.
-  template <class Body>
-  void with_types(bool in_pairs, Body body) const {
-    with_types([&](auto x, auto y) {
-      if constexpr (kDtype<decltype(x)> == Dtype::kBFloat16 && sizeof x == sizeof y) {
-        if (in_pairs) return body(PairedBFloat16{}, PairedBFloat16{});
-      }
-      body(x, y);
-    });
-  }
-
  private:
   const Buffer* find(const Name& name) const {
     for (size_t i = 0; i < buffer_count_; ++i) {
@@ -180,15 +173,28 @@ class Call {
     return nullptr;
   }
   void* take(const Name& name, Dtype dtype, Index size, bool is_result) const;
-  Stores choose_stores(const void* start, Index run, Index value_bytes) const;
+  bool should_stream(const void* start, Index run, Index value_bytes) const;
 
   std::array<Buffer, 16> buffers_;
   size_t buffer_count_ = 0;
+};
+
+struct Kernel {
+  size_t rank;          // of its view of x
+  int statistics_axis;  // the statistics span this axis and the first two
+  void (*run)(const Call&);
 };
 
 void run_rows(const Call& call);
 void run_columns(const Call& call);
 void run_channels(const Call& call);
 void run_lrn(const Call& call);
+
+constexpr std::pair<Name, Kernel> kKernels[] = {{"rows", {4, 2, run_rows}},
+                                                {"columns", {4, 3, run_columns}},
+                                                {"channels", {6, 3, run_channels}},
+                                                {"lrn", {3, 0, run_lrn}}};
+
+void run(const Kernel& kernel, Call& call);
 
 }  // namespace jaxnorm

@@ -2,9 +2,8 @@
 //
 // Every operation takes each unit through four steps: prepare, gather sums over each tile, combine
 // them, and emit each tile. This file has those steps and their schedule. It touches no array of
-// the size of x: sweeps.cc does that.
-#include "measure.h"
-#include "sweeps.h"
+// the size of x: tiles.cc does that.
+#include "tiles.h"
 
 namespace jaxnorm {
 namespace {
@@ -27,7 +26,7 @@ class Channels {
         sums_(slots_ * tiling_.tiles * 2, tiling_.unit_channels + 1),
         lines_(tiling_.by_lanes ? call.threads.count * kLaneArrays : 0,
                tiling_.fold * tiling_.unit_channels * tiling_.after),
-        sweeps_(make_sweeps(call, tiling_, lines_)),
+        sweeps_(make_tile_sweeps(call, tiling_, lines_)),
         mask_(call.optional_input<T>("mask", call.values / tiling_.channels)),
         grads_(call, tiling_.slabs, tiling_.channels) {
     const Index n = tiling_.statistics();
@@ -41,6 +40,7 @@ class Channels {
     if (op_ != Operation::kMoments) {
       scale_ = call.parameter<T>("scale", tiling_.problems, tiling_.channels);
       bias_ = call.parameter<T>("bias", tiling_.problems, tiling_.channels);
+      require(scale_.data && bias_.data, "a parameter", "is missing");
     }
     if (op_ == Operation::kSums) {
       sum_g_ = call.result<T>("sum_g", n);
@@ -63,7 +63,6 @@ class Channels {
     Index chunk, slot;
   };
 
-  // Tiles are emitted last to first, which finds the most of them still in the cache.
   void run_unit_by_unit() const {
     const auto run_task = [&](Index task, Index worker) {
       const Index chunk = task / tiling_.strips;
@@ -72,7 +71,7 @@ class Channels {
         prepare(work);
         for (Index tile = 0; tile < tiling_.tiles; ++tile) gather(work, tile, worker);
         combine(work);
-        for (Index tile = tiling_.tiles; tile-- > 0;) emit(work, tile, worker);
+        for (Index tile = 0; tile < tiling_.tiles; ++tile) emit(work, tile, worker);
       }
     };
     call_.threads.run({Phase(tasks_, run_task), adding_up()});
@@ -95,8 +94,8 @@ class Channels {
     const auto combine_one = [&](Index task, Index) { combine(work(task)); };
     for (Index task = 0; task < tasks_; ++task) prepare(work(task));
     const Index tiles = tasks_ * tiling_.tiles;
-    call_.threads.run({Phase(tiles, gather_one), Phase(tasks_, combine_one),
-                       Phase(tiles, emit_one).reversed(), adding_up()});
+    call_.threads.run({Phase(tiles, gather_one), Phase(tasks_, combine_one), Phase(tiles, emit_one),
+                       adding_up()});
   }
 
   Phase adding_up() const { return sums_grads() ? grads_.adding_up() : Phase(); }
@@ -146,8 +145,7 @@ class Channels {
     });
     to_channels(unit, k[kRstd], k[kRstd]);
     to_channels(unit, mean_ + unit.first_group, k[kMean]);
-    const T* const scale = scale_[unit.problem] + unit.first_channel;
-    for (Index c = 0; c < unit.channels; ++c) k[kGain][c] = k[kRstd][c] * scale[c];
+    std::copy_n(scale_[unit.problem] + unit.first_channel, unit.channels, k[kScale]);
     std::copy_n(bias_[unit.problem] + unit.first_channel, unit.channels, k[kBias]);
   }
 
@@ -210,7 +208,7 @@ class Channels {
     set_backflow(work, dz, dzh, 1 / std::max(n * tiling_.width, 1.0));
     // A lone value is its own mean. Its dx is zero, and not what a fused multiply-add leaves.
     if (tiling_.positions * tiling_.width == 1 && n == 1 && call_.norm.center) {
-      for (const int i : {kSlope, kOffset, kGain}) {
+      for (const int i : {kSlope, kOffset, kScale}) {
         T* const coefficient = table(work.slot)[i];
         for (Index c = 0; c < unit.channels; ++c) coefficient[c] *= 0;  // keeps NaN
       }
@@ -282,7 +280,7 @@ class Channels {
   const Scratch<T> tables_;  // for each slot, and then one for each worker's pilots
   const Scratch<double> sums_;
   const Scratch<T> lines_;
-  const std::unique_ptr<Sweeps<T>> sweeps_;
+  const std::unique_ptr<TileSweeps<T>> sweeps_;
   const T* const mask_;
   const ParameterGrads<T> grads_;
   Parameter<T> scale_{}, bias_{};

@@ -1,7 +1,7 @@
 // Layer and RMS norm with channels first: x is (problems, outer, width, inner), and every column
 // of `width` values has its own statistics. An item of work is a strip of adjacent columns.
 #include "chunks.h"
-#include "measure.h"
+#include "nests.h"
 
 namespace jaxnorm {
 namespace {
@@ -10,85 +10,60 @@ namespace {
 constexpr Index kLongestStrip = 1024, kStripAlignment = 32;
 constexpr Index kMostChunks = 256;
 
-// The arrays, and the sweeps over a strip. Those take a copy, which no store can alias.
-template <class In, class Out, Extras E>
+template <class T>
 struct Strip {
-  using T = Wide<In>;
-  using V = Vec<T>;
-  static constexpr int kUnroll = E == Extras::kNone ? 2 : 1;
-
   Index offset, columns, width, inner;
-  Ending<E, Out> ending;
-  const In* x;
-  const Out* dy;
-  const T *scale, *bias;
-  const T *mean, *rstd, *mask;  // for each of this strip's columns
-
-  bool has_mask() const { return E == Extras::kAny && mask; }
+  const T *scale, *bias;  // for each row
+  const T *mean, *mask;   // these and the rest are for each column
+  T *rstd, *slope, *shift;
 
   template <class Cursor>
-  V h(Cursor at, Index start) const {
-    V value = at.load(x + start);
-    if (has_mask()) value = Padding(value, at.load(mask)).clean(value);
-    return (value - at.load(mean)) * at.load(rstd);
-  }
-
-  HOT_LOOPS static void write_y(const Strip s, Sink<Out> y) {
-    for (Index row = 0; row < s.width; ++row) {
-      const Index start = s.offset + row * s.inner;
-      const T scale = s.scale[row], bias = s.bias[row];
-      for_vectors<T, kUnroll>(s.columns, [&](auto at) {
-        at.store(y + start, s.ending.forward(at, start, s.h(at, start) * scale + bias));
-      });
-    }
-  }
-
-  // Sums g and g * h down the columns, and the parameters' gradients along the rows.
-  HOT_LOOPS static void sum_grads(const Strip s, Index begin, Index end, T* sum_g, T* sum_gh,
-                                  T* dscale, T* dbias, Out* dskip) {
-    std::fill_n(sum_g, s.columns, 0);
-    std::fill_n(sum_gh, s.columns, 0);
-    for (Index row = begin; row < end; ++row) {
-      const Index start = s.offset + row * s.inner;
-      const T scale = s.scale[row], bias = s.bias[row];
-      const auto totals = sum_vectors<T, 2, kUnroll>(s.columns, [&](auto at, V* totals) {
-        at.prefetch(s.x + start, 2 * s.inner);
-        at.prefetch(s.dy + start, 2 * s.inner);
-        const V h = s.h(at, start);
-        const V whole = s.ending.backward(at, start, h * scale + bias, at.load(s.dy + start));
-        if (E == Extras::kAny && dskip) at.store(dskip + start, whole);
-        const V dz = at.fresh(whole), dzh = at.fresh(whole * h);
-        at.store(sum_g, at.load(sum_g) + dz * scale);
-        at.store(sum_gh, at.load(sum_gh) + dzh * scale);
-        totals[0] += dzh;
-        totals[1] += dz;
-      });
-      if (dscale) dscale[row] += add_lanes(totals[0]);
-      if (dbias) dbias[row] += add_lanes(totals[1]);
-    }
-  }
-
-  HOT_LOOPS static void write_dx(const Strip s, const T* mean_g, const T* mean_gh, Sink<In> dx) {
-    for (Index row = 0; row < s.width; ++row) {
-      const Index start = s.offset + row * s.inner;
-      const T scale = s.scale[row], bias = s.bias[row];
-      for_vectors<T, kUnroll>(s.columns, [&](auto at) {
-        const V h = s.h(at, start);
-        const V dz = s.ending.backward(at, start, h * scale + bias, at.load(s.dy + start));
-        V grad = (dz * scale - (h * at.load(mean_gh) + at.load(mean_g))) * at.load(s.rstd);
-        if (s.has_mask()) grad = Padding(at.load(s.x + start), at.load(s.mask)).clean(grad);
-        at.store(dx + start, grad);
-      });
-    }
+  Coefficients<T> coefficients(Cursor at, T scale, T bias) const {
+    return {at.load(mean),  at.load(rstd),  splat(scale),    splat(bias),
+            at.load(slope), at.load(shift), mask != nullptr, mask ? at.load(mask) : Vec<T>{}};
   }
 };
 
-template <class In, class Out, Extras E>
-class Columns {
-  using T = Wide<In>;
-  using Strip = jaxnorm::Strip<In, Out, E>;
-  enum Table { kColumnRstd, kMeanG, kMeanGh, kTables };
+// Calls body(at, the row's start in x, coefficients) for each vector of a strip.
+template <class T, class Body>
+HOT_LOOPS void map(const Strip<T>& given, const Body& given_body) {
+  const Strip<T> s = given;
+  const Body body = given_body;
+  for (Index row = 0; row < s.width; ++row) {
+    const T scale = s.scale[row], bias = s.bias[row];
+    for_vectors<T>(s.columns, [&](auto at) {
+      body(at, s.offset + row * s.inner, s.coefficients(at, scale, bias));
+    });
+  }
+}
 
+// Sums g into `shift` and g * h into `slope`, and adds to the parameters' gradients.
+template <class Sweeps, class T>
+HOT_LOOPS void sum_grads(const Sweeps& given_sweeps, const Strip<T>& given, Index begin, Index end,
+                         T* dscale, T* dbias) {
+  const Sweeps sweeps = given_sweeps;
+  const Strip<T> s = given;
+  std::fill_n(s.shift, s.columns, 0);
+  std::fill_n(s.slope, s.columns, 0);
+  for (Index row = begin; row < end; ++row) {
+    const Index i = s.offset + row * s.inner;
+    const T scale = s.scale[row], bias = s.bias[row];
+    const auto totals = sum_vectors<T, 2>(s.columns, [&](auto at, Vec<T>* totals) {
+      sweeps.prefetch(at, i);
+      const Coefficients<T> k = s.coefficients(at, scale, bias);
+      const auto [dz, h] = sweeps.dz_and_h(at, i, k);
+      at.store(s.shift, k.offset + dz * scale);
+      at.store(s.slope, k.slope + dz * h * scale);
+      totals[0] += dz * h;
+      totals[1] += dz;
+    });
+    if (dscale) dscale[row] += add_lanes(totals[0]);
+    if (dbias) dbias[row] += add_lanes(totals[1]);
+  }
+}
+
+template <class T>
+class Columns {
  public:
   explicit Columns(const Call& call)
       : call_(call),
@@ -103,101 +78,101 @@ class Columns {
                           ceil_div(kValuesPerTask, width_ * strip_),
                           call.sizes[1] * strips_ / kMostChunks})),
         lines_(call.threads.count * kLaneArrays, strip_),
-        tables_(call.threads.count * kTables, strip_),
+        tables_(call.threads.count * 3, strip_),
         sums_(call.threads.count * 2, strip_),
-        ending_(call),
-        x_(call.input<In>("x", call.values)),
         mask_(call.optional_input<T>("mask", columns_)),
         scale_(call.parameter<T>("scale", call.sizes[0], width_)),
-        bias_(call.parameter<T>("bias", call.sizes[0], width_)) {}
+        bias_(call.parameter<T>("bias", call.sizes[0], width_)) {
+    require((scale_.data && bias_.data) || call.operation == Operation::kMoments, "a parameter",
+            "is missing");
+  }
 
-  void run() const { call_.operation == Operation::kForward ? forward() : backward(); }
-
- private:
-  void forward() const {
-    const auto y = call_.sink<Out>("y", inner_);
-    T *const mean = call_.result<T>("mean", columns_), *const var =
-                                                           call_.result<T>("var", columns_);
+  template <class Sweeps>
+  void forward(Sweeps sweeps) const {
+    T* const mean = call_.result<T>("mean", columns_);
+    T* const var = call_.result<T>("var", columns_);
     call_.threads.run(chunks_.count(), [&](Index chunk, Index worker) {
-      for_strips(chunk, worker, nullptr, mean, [&](const Strip& strip, Index first) {
-        const Sums moments{sums_[2 * worker], sums_[2 * worker + 1]};
-        const Tile<T> tile{strip.offset, strip.columns, 0, width_,
-                           nullptr};  // its channels are columns
-        measure_tile<false>(LaneWalker<In>{inner_, 1, 1, lines_, worker}, tile, x_,
-                            kLinesTogether * inner_, call_.norm.center, table(worker, kColumnRstd),
-                            moments);
-        for (Index i = 0; i < strip.columns; ++i) {
-          mean[first + i] = is_padding(first + i) ? 0 : moments.first[i];
-          var[first + i] = is_padding(first + i) ? 1 : moments.second[i];
-        }
-        set_rstd(worker, var + first, strip.columns);
-        Strip::write_y(strip, y);
-      });
+      for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
+        const auto [strip, first] = strip_at(chunk, item, worker, mean);
+        const Tile<T> tile{strip.offset, strip.columns, 0, width_, nullptr};
+        measure_tile(Lanes<T>{inner_, 1, 1, lines_, worker}, tile, sweeps.x,
+                     kLinesTogether * inner_, call_.norm.center, strip.rstd, sums(worker));
+        set_statistics(strip, sums(worker), mean + first, var + first);
+        if (sweeps.writes_y()) map(strip, [sweeps](auto... place) { sweeps.write_y(place...); });
+      }
     });
   }
 
-  void backward() const {
-    const Out* const dy = call_.input<Out>("dy", call_.values);
-    const T *const mean = call_.input<T>("mean", columns_), *const var =
-                                                                call_.input<T>("var", columns_);
-    const auto dx = call_.optional_sink<In>("dx", inner_);
-    Out* const dskip = call_.optional_result<Out>("dskip", call_.values);
+  template <class Sweeps>
+  void backward(Sweeps sweeps) const {
+    const T* const mean = call_.input<T>("mean", columns_);
+    const T* const var = call_.input<T>("var", columns_);
     const ParameterGrads<T> grads(call_, chunks_, width_);
     const auto run_chunk = [&](Index chunk, Index worker) {
-      T *const g = table(worker, kMeanG), *const gh = table(worker, kMeanGh);
-      double *const sum_g = sums_[2 * worker], *const sum_gh = sums_[2 * worker + 1];
       grads.clear(chunk, 0, width_);
-      for_strips(chunk, worker, dy, mean, [&](const Strip& strip, Index first) {
-        const Index n = strip.columns;
-        set_rstd(worker, var + first, n);
-        std::fill_n(sum_g, n, 0);
-        std::fill_n(sum_gh, n, 0);
+      for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
+        const auto [strip, first] = strip_at(chunk, item, worker, mean);
+        set_rstd(strip, var + first);
+        sums(worker).clear(strip.columns);
         for (Index row = 0; row < width_; row += kTermsPerSum) {
-          Strip::sum_grads(strip, row, std::min(width_, row + kTermsPerSum), g, gh,
-                           grads.scale[chunk], grads.bias[chunk], dskip);
-          for (Index i = 0; i < n; ++i) sum_g[i] += g[i];
-          for (Index i = 0; i < n; ++i) sum_gh[i] += gh[i];
+          sum_grads(sweeps, strip, row, std::min(width_, row + kTermsPerSum), grads.scale[chunk],
+                    grads.bias[chunk]);
+          add_sums(strip, sums(worker));
         }
-        for (Index i = 0; i < n; ++i) {
-          g[i] = is_padding(first + i) || !call_.norm.center ? 0 : sum_g[i] * (1.0 / width_);
-          gh[i] = is_padding(first + i) ? 0 : sum_gh[i] * (1.0 / width_);
-        }
-        if (dx.data) Strip::write_dx(strip, g, gh, dx);
-      });
+        set_backflow(strip, sums(worker));
+        if (sweeps.writes_dx()) map(strip, [sweeps](auto... place) { sweeps.write_dx(place...); });
+      }
     };
     call_.threads.run({Phase(chunks_.count(), run_chunk), grads.adding_up()});
   }
 
-  // Calls visit(strip, the number of its first column).
-  template <class Visit>
-  void for_strips(Index chunk, Index worker, const Out* dy, const T* mean, Visit visit) const {
-    const Index problem = chunks_.problem(chunk);
-    for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
-      const Index slab = item / strips_, start = item % strips_ * strip_,
-                  first = slab * inner_ + start;
-      visit(Strip{slab * width_ * inner_ + start, std::min(strip_, inner_ - start), width_, inner_,
-                  ending_, x_, dy, scale_[problem], bias_[problem], mean + first,
-                  table(worker, kColumnRstd), mask_ ? mask_ + first : nullptr},
-            first);
+ private:
+  // A strip, and the number of its first column.
+  std::pair<Strip<T>, Index> strip_at(Index chunk, Index item, Index worker, const T* mean) const {
+    const Index problem = chunks_.problem(chunk), slab = item / strips_;
+    const Index start = item % strips_ * strip_, first = slab * inner_ + start;
+    return {{slab * width_ * inner_ + start, std::min(strip_, inner_ - start), width_, inner_,
+             scale_[problem], bias_[problem], mean + first, mask_ ? mask_ + first : nullptr,
+             tables_[3 * worker], tables_[3 * worker + 1], tables_[3 * worker + 2]},
+            first};
+  }
+
+  Sums sums(Index worker) const { return {sums_[2 * worker], sums_[2 * worker + 1]}; }
+
+  [[gnu::noinline]] void set_statistics(const Strip<T>& strip, Sums moments, T* mean,
+                                        T* var) const {
+    std::copy_n(moments.first, strip.columns, mean);
+    std::copy_n(moments.second, strip.columns, var);
+    for (Index i = 0; strip.mask && i < strip.columns; ++i) {
+      if (strip.mask[i] == 0) mean[i] = 0, var[i] = 1;
+    }
+    set_rstd(strip, var);
+  }
+
+  [[gnu::noinline]] void set_rstd(const Strip<T>& strip, const T* var) const {
+    for_vectors<T>(strip.columns, [&](auto at) {
+      at.store(strip.rstd, inverse_deviation(at.load(var), call_.norm.epsilon));
+    });
+  }
+
+  [[gnu::noinline]] static void add_sums(const Strip<T>& strip, Sums sums) {
+    for (Index i = 0; i < strip.columns; ++i) sums.first[i] += strip.shift[i];
+    for (Index i = 0; i < strip.columns; ++i) sums.second[i] += strip.slope[i];
+  }
+
+  [[gnu::noinline]] void set_backflow(const Strip<T>& strip, Sums sums) const {
+    const double factor = -1.0 / width_, g_factor = call_.norm.center ? factor : 0;
+    for (Index i = 0; i < strip.columns; ++i) {
+      strip.shift[i] = sums.first[i] * g_factor * strip.rstd[i];
+      strip.slope[i] = sums.second[i] * factor * strip.rstd[i];
     }
   }
-
-  void set_rstd(Index worker, const T* var, Index n) const {
-    T* const rstd = table(worker, kColumnRstd);
-    const double epsilon = call_.norm.epsilon;
-    for_vectors<T>(n, [&](auto at) { at.store(rstd, inverse_deviation(at.load(var), epsilon)); });
-  }
-
-  bool is_padding(Index column) const { return E == Extras::kAny && mask_ && mask_[column] == 0; }
-  T* table(Index worker, Table which) const { return tables_[worker * kTables + which]; }
 
   const Call& call_;
   const Index width_, inner_, columns_, strip_, strips_;
   const Chunks chunks_;
   const Scratch<T> lines_, tables_;
   const Scratch<double> sums_;
-  const Ending<E, Out> ending_;
-  const In* const x_;
   const T* const mask_;  // 1 or 0 for each column
   const Parameter<T> scale_, bias_;
 };
@@ -205,10 +180,11 @@ class Columns {
 }  // namespace
 
 void run_columns(const Call& call) {
-  call.require_operation({Operation::kForward, Operation::kBackward});
-  call.with_types([&](auto x, auto y) {
-    extras_of(call) == Extras::kNone ? Columns<decltype(x), decltype(y), Extras::kNone>(call).run()
-                                     : Columns<decltype(x), decltype(y), Extras::kAny>(call).run();
+  call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments});
+  const Index inner = call.sizes[3];
+  with_sweeps(call, inner, 2 * inner, [&](auto sweeps) {
+    const Columns<typename decltype(sweeps)::T> columns(call);
+    call.operation == Operation::kBackward ? columns.backward(sweeps) : columns.forward(sweeps);
   });
 }
 

@@ -12,22 +12,14 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many values do.
-constexpr Index kValuesPerThread = 1 << 15;
-
-struct Kernel {
-  size_t rank;
-  void (*run)(const Call&);
-};
+#define kValuesPerThread TUNE(PER_THREAD, 1 << 15)
 
 template <class T>
 using Named = std::pair<Name, T>;
 
-constexpr Named<Kernel> kKernels[] = {{"rows", {4, run_rows}},
-                                      {"columns", {4, run_columns}},
-                                      {"channels", {6, run_channels}},
-                                      {"lrn", {3, run_lrn}}};
 constexpr Named<Operation> kOperations[] = {{"forward", Operation::kForward},
                                             {"backward", Operation::kBackward},
+                                            {"measuring_backward", Operation::kMeasuringBackward},
                                             {"moments", Operation::kMoments},
                                             {"apply", Operation::kApply},
                                             {"sums", Operation::kSums},
@@ -132,9 +124,7 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   if (call.values >= 2 * kValuesPerThread) {
     call.threads.count = std::clamp<Index>(pool.num_threads(), 1, call.values / kValuesPerThread);
   }
-  call.claim_result_pages();
-  kernel.run(call);
-  call.require_all_used();
+  run(kernel, call);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxnorm: out of memory");
@@ -153,14 +143,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 extern "C" int jaxnorm_contract_version() { return jaxnorm::kContractVersion; }
 
-// Whether this processor can run the AVX2 build. To be asked of the baseline build.
-extern "C" int jaxnorm_supports_avx2() {
+// How many of the builds baseline, avx2 and avx512 this processor can run. Ask it of the first.
+extern "C" int jaxnorm_supported_builds() {
 #ifdef __x86_64__
   unsigned a, b, c, d;
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return 1 + avx2 + (avx2 && avx512);
 #else
-  return 0;
+  return 1;
 #endif
 }
 

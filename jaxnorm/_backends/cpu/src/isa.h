@@ -11,80 +11,113 @@
 
 namespace jaxnorm::isa {
 
-// Lane i of the result is the sum of the lanes of vectors[i].
+// Each instruction set has:
+//   read_part, write_part      the first bytes of a vector, touching no others; the rest read as 0
+//   to_upper, upper_halves     sixteen-bit values to and from the upper halves of words
+//   from_float16, to_float16
+//   any                        whether a comparison holds in any lane
+//   estimate_inverse_root      to 11 bits or more, if kHasRootEstimate
+
+#if defined(__AVX512F__)
+
 template <class V>
-V add_lanes_of_each(const V* vectors) {
-  V sums{};
-  for (Index i = 0; i < kLanes<Scalar<V>>; ++i) sums[i] = add_lanes(vectors[i]);
-  return sums;
+V read_part(const void* p, Index bytes) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(mask, p));
+  if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8(mask, p));
+}
+template <class V>
+void write_part(void* p, Index bytes, V v) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi8(p, mask, __m512i(v));
+  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi8(p, mask, __m256i(v));
 }
 
-#if defined(__AVX2__)
-
-// Sixteen-bit values to and from the upper halves of words.
-inline Words load_upper(const void* p) {
-  const __m256i spread =
-      _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
-                       -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-  return bit_cast<Words>(
-      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(p)), spread));
+inline Words to_upper(Halves h) {
+  const Words sources = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  const __m512i halves = _mm512_castsi256_si512(__m256i(h));
+  return Words(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(sources), halves));
 }
 inline Halves upper_halves(Words w) {
-  const __m256i gather = _mm256_set1_epi64x(0x0f0e0b0a07060302);
-  const __m256i packed = _mm256_shuffle_epi8(bit_cast<__m256i>(w), gather);
-  return bit_cast<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+  const Vec<uint16_t> odd{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  const __m512i packed = _mm512_permutexvar_epi16(__m512i(odd), __m512i(w));
+  return read<Halves>(&packed);
 }
 
-// The lower halves of `lower`, whose upper ones are zero, with the upper halves of `upper`.
-inline Words merge_halves(Words lower, Words upper) {
-  return bit_cast<Words>(
-      _mm256_blend_epi16(bit_cast<__m256i>(lower), bit_cast<__m256i>(upper), 0xaa));
-}
-
-inline Floats from_float16(Halves h) { return _mm256_cvtph_ps(bit_cast<__m128i>(h)); }
+// These take a full mask because GCC warns about the unmasked forms' undefined operand.
+inline Floats from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 inline Halves to_float16(Floats v) {
-  return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
 }
+constexpr bool kHasRootEstimate = true;
+inline Floats estimate_inverse_root(Floats v) { return _mm512_maskz_rsqrt14_ps(0xffff, v); }
 
-inline Floats add_lanes_of_each(const Floats* v) {
-  const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
-  const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
-  return _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21);
-}
-
-// Whether a comparison holds in any lane.
 template <class Mask>
 bool any(Mask mask) {
-  return _mm256_movemask_epi8(bit_cast<__m256i>(mask));
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 }
 
-// Stores of this size can bypass the caches. Narrower ones are slower when they do.
-constexpr size_t kStreamBytes = 32;
-template <class Bytes>
-void stream(void* p, Bytes bytes) {
-  _mm256_stream_si256(static_cast<__m256i*>(p), bit_cast<__m256i>(bytes));
-}
-// On Intel's servers of model 85 they take a tenth to a fifth longer than prefetched stores.
-inline bool streams_quickly() {
-#ifdef JAXNORM_SANITIZE
-  return true;  // so that they are checked on any machine
-#else
-  return !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
-         !__builtin_cpu_is("cooperlake");
-#endif
-}
-// Nothing else orders such stores.
-inline void finish_streaming() { _mm_sfence(); }
+#elif defined(__AVX2__)
 
-constexpr bool kHasRootEstimate = true;  // to 11 bits
+template <class V>
+V read_part(const void* p, Index bytes) {
+  const auto is_whole = Words{4, 8, 12, 16, 20, 24, 28, 32} <= uint32_t(bytes);
+  __m256i v = _mm256_maskload_epi32(static_cast<const int*>(p), __m256i(is_whole));
+  if (sizeof(V) == 16 && bytes % 4) {
+    const uint32_t last = read<uint16_t>(static_cast<const char*>(p) + bytes - 2);
+    v |= __m256i(Words(Words{2, 6, 10, 14} == uint32_t(bytes)) & last);
+  }
+  return read<V>(&v);
+}
+// In pieces, because a masked store takes some of AMD's processors twenty cycles.
+template <class V>
+void write_part(void* p, Index bytes, V v) {
+#pragma GCC unroll 4
+  for (Index piece = sizeof(V) / 2; piece >= Index(sizeof v[0]); piece /= 2) {
+    const Index at = bytes & -(2 * piece);
+    if (bytes & piece)
+      std::memcpy(static_cast<char*>(p) + at, reinterpret_cast<char*>(&v) + at, piece);
+  }
+}
+
+inline Words to_upper(Halves h) {
+  const Words spread = Words{0, 2, 4, 6, 8, 10, 12, 14} * 0x01010000 + 0x01008080;
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(h)), __m256i(spread)));
+}
+inline Halves upper_halves(Words w) {
+  const __m256i packed = _mm256_shuffle_epi8(__m256i(w), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+
+inline Floats from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+inline Halves to_float16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+constexpr bool kHasRootEstimate = true;
 inline Floats estimate_inverse_root(Floats v) { return _mm256_rsqrt_ps(v); }
+
+template <class Mask>
+bool any(Mask mask) {
+  return _mm256_movemask_epi8(__m256i(mask));
+}
 
 #else  // in the compiler's vector extensions alone, but for Arm's float16
 
+template <class V>
+[[gnu::noinline]] V read_part(const void* p, Index bytes) {
+  V v{};
+  for (Index i = 0; i < bytes / Index(sizeof v[0]); ++i) {
+    v[i] = read<Scalar<V> >(static_cast<const char*>(p) + i * sizeof v[0]);
+  }
+  return v;
+}
+template <class V>
+[[gnu::noinline]] void write_part(void* p, Index bytes, V v) {
+  for (Index i = 0; i < bytes / Index(sizeof v[0]); ++i) {
+    write(static_cast<char*>(p) + i * sizeof v[0], v[i]);
+  }
+}
+
 inline Words to_upper(Halves h) { return __builtin_convertvector(h, Words) << 16; }
-inline Words load_upper(const void* p) { return to_upper(read<Halves>(p)); }
 inline Halves upper_halves(Words w) { return __builtin_convertvector(w >> 16, Halves); }
-inline Words merge_halves(Words lower, Words upper) { return lower | (upper & 0xffff0000); }
 
 #if defined(__aarch64__)
 inline Floats from_float16(Halves h) {
@@ -115,19 +148,37 @@ inline Halves to_float16(Floats v) {
 
 template <class Mask>
 bool any(Mask mask) {
-  const auto halves = bit_cast<Vec<uint64_t>>(mask);
+  const auto halves = bit_cast<Vec<uint64_t> >(mask);
   return halves[0] | halves[1];
 }
-
-constexpr size_t kStreamBytes = 0;
-template <class Bytes>
-void stream(void* p, Bytes bytes);
-inline bool streams_quickly() { return false; }
-inline void finish_streaming() {}
 
 constexpr bool kHasRootEstimate = false;
 Floats estimate_inverse_root(Floats v);
 
+#endif
+
+// Streaming stores bypass the caches, and must be aligned. Only finish_streaming orders them.
+#if defined(__AVX2__)
+template <class V>
+void stream(void* p, V v) {
+  if constexpr (sizeof v == 16) _mm_stream_si128(static_cast<__m128i*>(p), __m128i(v));
+  if constexpr (sizeof v == 32) _mm256_stream_si256(static_cast<__m256i*>(p), __m256i(v));
+#ifdef __AVX512F__
+  if constexpr (sizeof v == 64) _mm512_stream_si512(static_cast<__m512i*>(p), __m512i(v));
+#endif
+}
+inline void finish_streaming() { _mm_sfence(); }
+// The first servers with AVX-512, which lack VBMI, are a tenth to a fifth faster without them.
+inline bool streams_quickly() {
+  return !__builtin_cpu_supports("avx512f") || __builtin_cpu_supports("avx512vbmi");
+}
+#else
+template <class V>
+void stream(void* p, V v) {
+  write(p, v);
+}
+inline void finish_streaming() {}
+inline bool streams_quickly() { return false; }
 #endif
 
 // Tells the processor that this thread is waiting in a loop.

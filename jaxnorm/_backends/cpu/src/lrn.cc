@@ -144,7 +144,7 @@ struct Pipeline {
         value -= 2 * at(x, c) * alpha * beta *
                  window(c, g.after, g.before, [&](Index j) { return shares[j]; });
       }
-      store_short(result.data + offset + c * g.inner, 1, splat(T(value)));
+      Tail<T>{offset + c * g.inner, 1}.store(result.data, splat(T(value)));
     }
   }
 
@@ -194,7 +194,7 @@ struct Pipeline {
   Index lookahead() const { return Last ? kLookahead : 2 * g.stride; }
 
   void square(Index offset, Index n, T* squares) const {
-    for_vectors<Stored, 4>(n, [&](auto at) {
+    for_vectors<T, 2>(n, [&](auto at) {
       const V value = at.load(x + offset);
       at.prefetch(x + offset, lookahead());
       at.store(squares, value * value);
@@ -205,7 +205,7 @@ struct Pipeline {
   template <bool ThreeQuarters, class Use>
   void respond(const T* squares, Index i, Index n, Range& range, Use use) const {
     windows(squares, i, g.before, n, [&](auto at, V sum) {
-      const V u = k + alpha * sum;
+      const V u = at.inside(k + alpha * sum, splat(T(1)));
       range.low = u < range.low ? u : range.low;
       range.high = u > range.high ? u : range.high;
       use(at, ThreeQuarters ? power_minus_three_quarters(u) : power(u, -beta));
@@ -219,11 +219,11 @@ struct Pipeline {
     const Index size = g.before + g.after + 1;
     if (size == 5) {  // the usual one
       const T *a = tap(0), *b = tap(1), *c = tap(2), *d = tap(3), *e = tap(4);
-      return for_vectors<Stored>(n, [&](auto at) {
+      return for_vectors<T>(n, [&](auto at) {
         use(at, (at.load(a) + at.load(b)) + (at.load(c) + at.load(d) + at.load(e)));
       });
     }
-    for_vectors<Stored>(n, [&](auto at) {
+    for_vectors<T>(n, [&](auto at) {
       V sum = at.load(tap(0));
       for (Index j = 1; j < size; ++j) sum += at.load(tap(j));
       use(at, sum);

@@ -3,8 +3,15 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
+#define TUNE(name, value)                                                \
+  ([] {                                                                  \
+    static const long v = getenv(#name) ? atol(getenv(#name)) : (value); \
+    return int64_t(v);                                                   \
+  }())
 
 // Marks a function that holds inner loops. With its lambdas inlined, what they capture stays in
 // registers. Sanitized builds skip that, because it would take them many minutes.
@@ -18,7 +25,9 @@ namespace jaxnorm {
 
 using Index = int64_t;
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -90,6 +99,31 @@ Scalar<V> add_lanes(V v) {
   } else {
     using Half = Vec<Scalar<V>, sizeof(V) / 2>;
     return add_lanes(read<Half>(&v) + read<Half>(reinterpret_cast<char*>(&v) + sizeof(Half)));
+  }
+}
+
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+template <class V, size_t... I>
+V add_neighbours(V a, V b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
+#else
+  const Vec<Unsigned<Scalar<V>>> even{(2 * I)...};
+  return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+#endif
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i], and zero from `count` on.
+template <class V, Index Most = kLanes<Scalar<V>>>
+V add_lanes_of_each(const V* vectors, Index count) {
+  if constexpr (Most == 1) {
+    return vectors[0];
+  } else {
+    constexpr Index kHalf = Most / 2;
+    const V low = add_lanes_of_each<V, kHalf>(vectors, count);
+    const V high =
+        count > kHalf ? add_lanes_of_each<V, kHalf>(vectors + kHalf, count - kHalf) : V{};
+    return add_neighbours(low, high, std::make_index_sequence<kLanes<Scalar<V>>>{});
   }
 }
 

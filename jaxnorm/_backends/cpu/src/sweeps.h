@@ -1,27 +1,179 @@
-// The channel kernel's four sweeps over a tile. They are all of it that depends on the dtypes.
+// What the sweeps that follow the statistics do to one vector, whichever way a kernel walks.
+//
+//   h = (x - mean) * rstd        z = h * scale + bias + skip        y = activation(z)
+//   dz = dy * activation'(z)     g = dz * scale
+//   dx = rstd * (g - mean(g) - h * mean(g * h))
+//
+// x is always centred first: folding the mean into the bias would cancel when it is large. And
+// rstd is never squared, which would underflow long before dx does.
 #pragma once
 
-#include <memory>
-
-#include "tiling.h"
+#include "elementary.h"
+#include "loops.h"
+#include "statistics.h"
 
 namespace jaxnorm {
 
+// What goes with a vector of x. Each is a vector of its own, or one value in every lane.
 template <class T>
-struct Sweeps {
-  virtual ~Sweeps() = default;
-
-  // Each channel's mean and variance. Returns how many positions count, and overwrites the table.
-  virtual double measure(Tile<T> tile, Table<T> table, Sums moments, Index worker) const = 0;
-  virtual void write_y(Tile<T> tile, Table<T> table, Index worker) const = 0;
-  // Adds to each channel's sums of dz and of dz * h. Writes dskip on the way.
-  virtual void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const = 0;
-  virtual void write_dx(Tile<T> tile, Table<T> table, Index worker) const = 0;
+struct Coefficients {
+  Vec<T> mean, rstd, scale, bias;
+  Vec<T> slope, offset;  // -rstd * mean(g * h) and -rstd * mean(g)
+  bool has_padding;
+  Vec<T> valid;  // if so: 1 for values that count, and 0 for padding
 };
 
-// Takes the call's buffers of the size of x. `lines` is the lane walker's scratch.
 template <class T>
-std::unique_ptr<Sweeps<T>> make_sweeps(const Call& call, const Tiling& tiling,
-                                       const Scratch<T>& lines);
+struct Terms {
+  Vec<T> u, v;
+};
+
+// Without `Extras` the loops know no mask, skip or activation. With them they ask as they run.
+// Loops take this by value, so that no store can alias it and it stays in registers.
+template <class In, class Out, bool Extras>
+class Sweeps {
+ public:
+  using Stored = In;
+  using T = Wide<In>;
+  using V = Vec<T>;
+  using K = Coefficients<T>;
+  static constexpr bool kExtras = Extras;
+  static constexpr int kUnroll = Extras ? 1 : 2;
+
+  // Takes the call's arrays of the size of x. The starts and lengths of all that is swept at a
+  // time are multiples of `run`.
+  Sweeps(const Call& call, Index run, Index ahead)
+      : x(call.input<In>("x", call.values)), ahead(ahead), activation_(call.norm.activation) {
+    const Operation op = call.operation;
+    if (op == Operation::kMoments) return;
+    skip_ = call.optional_input<Out>("skip", call.values);
+    if (op == Operation::kForward || op == Operation::kApply) {
+      y_ = call.sink<Out>("y", run);
+      return;
+    }
+    dy_ = call.input<Out>("dy", call.values);
+    if (op != Operation::kInputGrad) dskip_ = call.optional_result<Out>("dskip", call.values);
+    if (op != Operation::kSums) dx_ = call.optional_sink<In>("dx", run);
+    if (dx_.data) dtotal_ = call.optional_input<In>("dtotal", call.values);
+    if (op == Operation::kBackward) plan_to_keep_dz();
+  }
+
+  bool writes_y() const { return y_.data; }
+  bool writes_dx() const { return dx_.data; }
+
+  // These three take the vector at the cursor, `i` values after each array's start.
+  template <class Cursor>
+  void write_y(Cursor at, Index i, const K& k) const {
+    at.prefetch(x + i, ahead);
+    at.store(y_ + i, activate(z(at, i, k, centred(at, i, k))), ahead);
+  }
+
+  // dz and h, to be summed. Writes dskip on the way.
+  template <class Cursor>
+  Terms<T> dz_and_h(Cursor at, Index i, const K& k) const {
+    const V d = centred(at, i, k), dz = this->dz(at, i, k, d);
+    if (Extras && dskip_) at.store(dskip_ + i, dz);
+    return {at.inside(dz), at.inside(d * k.rstd)};
+  }
+
+  template <class Cursor>
+  void write_dx(Cursor at, Index i, const K& k) const {
+    prefetch(at, i);
+    const V d = centred(at, i, k);
+    V flow = d * k.rstd * k.slope + k.offset;  // through the statistics
+    if (Extras && k.has_padding) flow = k.valid != 0 ? flow : V{};
+    const V dz = Extras && keeps_dz_ ? at.load(dskip_ + i) : this->dz(at, i, k, d);
+    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) + flow);
+    if (dtotal_) dx += at.load(dtotal_ + i);
+    at.store(dx_ + i, dx, ahead);
+  }
+
+  template <class Cursor>
+  void prefetch(Cursor at, Index i) const {
+    at.prefetch(x + i, ahead);
+    at.prefetch(dy_ + i, ahead);
+  }
+
+  const In* x;
+  Index ahead;  // how many values to prefetch ahead
+
+ private:
+  // Where the first sweep stores dz exactly, the second need not read the skip or take an
+  // exponential again. If dskip is not wanted, dx can hold it meanwhile.
+  void plan_to_keep_dz() {
+    constexpr bool kFullWidth = std::is_same_v<In, T> && std::is_same_v<Out, T>;
+    if constexpr (kFullWidth) {
+      if (activation_ == Activation::kSilu && !dskip_) {
+        dskip_ = dx_.data;
+        dx_.streams = false;
+      }
+    }
+    keeps_dz_ = dskip_ && (kFullWidth || activation_ == Activation::kRelu);
+  }
+
+  // Padding that is NaN, infinite or too large to square reads as 0. In x it has no gradient.
+  static V unless_garbage(V value, const K& k, V result) {
+    if (__builtin_expect(!Extras || !k.has_padding, true)) return result;
+    const V squared = k.valid != 0 ? V{} : value * value;
+    return squared < std::numeric_limits<T>::max() ? result : V{};
+  }
+
+  template <class Cursor>
+  V centred(Cursor at, Index i, const K& k) const {
+    const V value = at.load(x + i);
+    return unless_garbage(value, k, value) - k.mean;
+  }
+
+  template <class Cursor>
+  V z(Cursor at, Index i, const K& k, V centred) const {
+    const V z = centred * (k.rstd * k.scale) + k.bias;
+    if (!Extras || !skip_) return z;
+    at.prefetch(skip_ + i, ahead);
+    const V skip = at.load(skip_ + i);
+    return z + unless_garbage(skip, k, skip);
+  }
+
+  V activate(V z) const {
+    if (!Extras || activation_ == Activation::kNone) return z;
+    if (activation_ == Activation::kRelu) return V{} > z ? V{} : z;  // keeps NaN
+    return z * sigmoid(z);
+  }
+
+  template <class Cursor>
+  V dz(Cursor at, Index i, const K& k, V centred) const {
+    const V dy = at.load(dy_ + i);
+    if (!Extras || activation_ == Activation::kNone) return dy;
+    const V z = this->z(at, i, k, centred);
+    if (activation_ == Activation::kRelu) return z > V{} ? dy : z * 0;  // keeps NaN
+    const V gate = sigmoid(z);
+    return dy * (gate * (1 + z * (1 - gate)));
+  }
+
+  Activation activation_;
+  const Out *skip_ = nullptr, *dy_ = nullptr;
+  const In* dtotal_ = nullptr;
+  Sink<Out> y_{};
+  Sink<In> dx_{};
+  Out* dskip_ = nullptr;
+  bool keeps_dz_ = false;
+};
+
+// Calls body(sweeps) with the sweeps that are compiled for this call.
+template <class Body>
+void with_sweeps(const Call& call, Index run, Index ahead, Body body) {
+  call.with_types([&](auto x, auto y) {
+    using In = decltype(x);
+    using Out = decltype(y);
+#ifndef JAXNORM_FEW_LOOPS
+    // Only the usual dtypes repay the time that a second set of loops takes to compile.
+    if constexpr (std::is_same_v<In, float> || std::is_same_v<In, BFloat16>) {
+      const bool has_extras = call.norm.activation != Activation::kNone || call.has("mask") ||
+                              call.has("skip") || call.has("dskip");
+      if (!has_extras) return body(Sweeps<In, Out, false>(call, run, ahead));
+    }
+#endif
+    body(Sweeps<In, Out, true>(call, run, ahead));
+  });
+}
 
 }  // namespace jaxnorm

@@ -18,16 +18,20 @@ struct alignas(kCacheLine) Counter {
 };
 
 // It outlives the call if a helper wakes late. That helper finds no task, and so no body.
-class Team {
+class Team : public std::enable_shared_from_this<Team> {
  public:
-  Team(std::initializer_list<Phase> phases, Index workers)
-      : phases_(phases), workers_(workers), counters_(phases.size() * (workers + 1)) {}
+  Team(const Threads& threads, std::initializer_list<Phase> phases, Index workers)
+      : threads_(threads),
+        phases_(phases),
+        workers_(workers),
+        counters_(phases.size() * (workers + 1)) {}
 
   void work(Index worker) {
+    bool has_woken = false;
     for (size_t phase = 0; phase < phases_.size(); ++phase) {
       Index done = 0;
       for (Index i = 0; i < workers_; ++i)
-        done += take_share(phase, (worker + i) % workers_, worker);
+        done += take_share(phase, (worker + i) % workers_, worker, has_woken);
       isa::finish_streaming();
       finished(phase) += done;
       if (worker == 0 || phase + 1 < phases_.size()) wait_for(phase);
@@ -37,15 +41,33 @@ class Team {
  private:
   // Each worker owns a run of tasks, so it meets the same data in every phase. When it is through
   // with those, it helps the others.
-  Index take_share(size_t phase, Index owner, Index worker) {
+  Index take_share(size_t phase, Index owner, Index worker, bool& has_woken) {
     const Phase& loop = phases_[phase];
-    const Index begin = ceil_div(loop.tasks * owner, workers_);
-    const Index end = ceil_div(loop.tasks * (owner + 1), workers_);
+    const Index begin = start(phase, owner), end = start(phase, owner + 1);
     Index done = 0;
     for (Index i; (i = claimed(phase, owner)++) < end - begin; ++done) {
-      loop(loop.is_reversed ? end - 1 - i : begin + i, worker);
+      if (!has_woken) wake_helpers(phase, worker);
+      has_woken = true;
+      loop(begin + i, worker);
     }
     return done;
+  }
+
+  // Each worker wakes two more, so the team grows as a tree, and stops growing when the work runs
+  // out. The worker holds a task meanwhile, so the call cannot return and `threads_` is valid.
+  void wake_helpers(size_t phase, Index worker) {
+    for (Index helper = 2 * worker + 1; helper < std::min(2 * worker + 3, workers_); ++helper) {
+      if (start(phase, helper) + claimed(phase, helper) > start(phase, helper + 1)) continue;
+      try {
+        threads_.schedule([team = shared_from_this(), helper] { team->work(helper); });
+      } catch (...) {
+        // Others may be using the bodies, so this must not unwind. Fewer threads will do.
+      }
+    }
+  }
+
+  Index start(size_t phase, Index owner) const {
+    return ceil_div(phases_[phase].tasks * owner, workers_);
   }
 
   void wait_for(size_t phase) {
@@ -59,6 +81,7 @@ class Team {
   }
   std::atomic<Index>& finished(size_t phase) { return claimed(phase, workers_); }
 
+  const Threads& threads_;
   const std::vector<Phase> phases_;
   const Index workers_;
   std::vector<Counter> counters_;
@@ -71,19 +94,11 @@ void Threads::run(std::initializer_list<Phase> phases) const {
   for (const Phase& phase : phases) most = std::max(most, phase.tasks);
   if (workers(most) <= 1) {
     for (const Phase& phase : phases) {
-      for (Index i = 0; i < phase.tasks; ++i) phase(phase.is_reversed ? phase.tasks - 1 - i : i, 0);
+      for (Index i = 0; i < phase.tasks; ++i) phase(i, 0);
     }
     return isa::finish_streaming();
   }
-  const auto team = std::make_shared<Team>(phases, workers(most));
-  try {
-    for (Index worker = 1; worker < workers(most); ++worker) {
-      schedule([team, worker] { team->work(worker); });
-    }
-  } catch (...) {
-    // An earlier helper may be using the bodies, so this must not unwind. Fewer threads will do.
-  }
-  team->work(0);
+  std::make_shared<Team>(*this, phases, workers(most))->work(0);
 }
 
 }  // namespace jaxnorm

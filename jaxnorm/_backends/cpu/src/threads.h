@@ -21,17 +21,9 @@ class Phase {
           (*static_cast<const Body*>(body))(task, worker);
         }) {}
 
-  // Each thread takes its share last to first, and so starts with what is still in its cache.
-  Phase reversed() const {
-    Phase phase = *this;
-    phase.is_reversed = true;
-    return phase;
-  }
-
   void operator()(Index task, Index worker) const { call_(body_, task, worker); }
 
   Index tasks = 0;
-  bool is_reversed = false;
 
  private:
   const void* body_ = nullptr;

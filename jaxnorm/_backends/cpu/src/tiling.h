@@ -7,7 +7,7 @@
 #pragma once
 
 #include "chunks.h"
-#include "walkers.h"
+#include "nests.h"
 
 namespace jaxnorm {
 
@@ -23,15 +23,16 @@ struct Tiling {
   // A unit of planes has runs this long for the prefetcher, and at least this many values.
   static constexpr Index kPlaneRun = 4096, kPlaneUnitValues = 8192;
   // A unit of lanes has at most this many, so its coefficients stay in the first-level cache.
-  static constexpr Index kMostLanes = 512;
-  // Strips of lanes and cuts of planes fall on multiples of this: whole cache lines, and pairs.
+  static inline const Index kMostLanes = TUNE(LANES, 512);
+  // Strips of lanes and cuts of planes fall on multiples of this, so on whole cache lines.
   static constexpr Index kAlignment = 32;
   // Rows narrower than the first are folded into lines of at least the second.
   static constexpr Index kNarrowRow = 64, kFoldedLine = 64;
   // A tile has at least this many values, and this many rows of lanes or positions of a plane.
-  static constexpr Index kTileValues = 1 << 15, kTileRows = 128, kTilePositions = 2048;
-  static constexpr Index kMostTiles = 64;    // in a unit
-  static constexpr Index kLookahead = 1024;  // values to prefetch ahead
+  static inline const Index kTileValues = TUNE(TILE, 1 << 15), kTileRows = TUNE(TILEROWS, 128),
+                            kTilePositions = 2048;
+  static constexpr Index kMostTiles = 64;                    // in a unit
+  static inline const Index kLookahead = TUNE(AHEAD, 1024);  // values to prefetch ahead
 
   Tiling(const Call& call, Index vector_lanes)
       : problems(call.sizes[0]),
@@ -65,7 +66,7 @@ struct Tiling {
     return {offset, unit.channels, begin, end, mask ? mask + unit.slab * positions : nullptr};
   }
 
-  // A common divisor of the starts and lengths of all runs of values that a walker visits.
+  // A common divisor of the starts and lengths of all runs of values that a nest visits.
   Index common_run() const {
     return by_lanes ? std::gcd(channels, unit_channels) * after : std::gcd(after, tile_length);
   }

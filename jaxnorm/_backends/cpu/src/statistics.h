@@ -1,0 +1,52 @@
+// From sums to statistics, and from those to the factor that normalizes.
+#pragma once
+
+#include <limits>
+
+#include "call.h"
+
+namespace jaxnorm {
+
+// The mean and variance of n values, from the sums of (x - pilot) and of its square.
+template <class V>
+struct Moments {
+  template <class T>
+  Moments(V pilot, V sum, V squares, T inverse_n)
+      : shift(sum * inverse_n), mean(pilot + shift), var(squares * inverse_n - shift * shift) {
+    var = var < 0 ? V{} : var;  // keeps NaN
+  }
+
+  V shift, mean, var;
+};
+
+// NaN where the variance overflowed, or is so small that flushed squares could have changed it.
+// A number there would make plausible outputs.
+template <class V>
+V inverse_deviation(V var, double epsilon) {
+  using T = Scalar<V>;
+  using Limits = std::numeric_limits<T>;
+  const V total = var + T(epsilon);
+  const auto is_sound = (total >= T(0x1p12) * Limits::min()) & (total <= Limits::max());
+  return is_sound ? 1 / square_root(total) : splat(Limits::quiet_NaN());
+}
+
+// The same under any rule for epsilon: 1 / max(deviation, epsilon) or 1 / (deviation + epsilon).
+template <class V>
+V inverse_divisor(V var, const NormOptions& options) {
+  if (options.epsilon_rule == EpsilonRule::kInside) return inverse_deviation(var, options.epsilon);
+  const V deviation = square_root(var), epsilon = splat(Scalar<V>(options.epsilon));
+  const V larger = deviation < epsilon ? epsilon : deviation;  // keeps NaN
+  const V divisor = options.epsilon_rule == EpsilonRule::kMax ? larger : deviation + epsilon;
+  return inverse_deviation(divisor * divisor, 0);
+}
+
+// mean(g * h), times the slope of the squared divisor in the variance. At 0 that is taken as 0.
+template <class V>
+V through_divisor(V mean_gh, V var, const NormOptions& options) {
+  if (options.epsilon_rule == EpsilonRule::kInside) return mean_gh;
+  const V deviation = square_root(var), epsilon = splat(Scalar<V>(options.epsilon));
+  if (options.epsilon_rule == EpsilonRule::kMax) return deviation > epsilon ? mean_gh : V{};
+  return deviation > 0 ? mean_gh * (1 + epsilon / deviation) : V{};
+}
+
+}  // namespace jaxnorm
