@@ -144,7 +144,7 @@ def test_xla_serves_everything(op, seed):
 @cases(cpu.SUPPORT.operations, 14)
 def test_the_cpu_kernels_serve_what_they_list(op, seed):
     call, operands = draw_call(op, random.Random(f"cpu {op} {seed}"), layouts_of(op), cpu.SUPPORT)
-    kernel = cpu.select(call)
+    kernel = cpu.select(dataclasses.replace(call, may_overwrite_dy=seed % 2 == 1))
     assert not isinstance(kernel, Refusal), kernel
     check(call, operands, kernel.run)
 

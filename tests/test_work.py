@@ -67,3 +67,27 @@ def test_a_skip_is_saved_only_for_an_activation(activation):
     layer = partial(jaxnorm.layer_norm, activation=activation)
     saved = jax.eval_shape(lambda *a: jax.vjp(lambda x, s: layer(x, skip=s), *a)[1], x, x)
     assert sum(leaf.size >= x.size for leaf in jax.tree.leaves(saved)) == (2 if activation else 1)
+
+
+@pytest.mark.parametrize("name", ["layer", "batch", "group"])
+def test_dx_overwrites_a_dy_that_the_program_computes(name):
+    x, scale, bias = inputs()
+
+    def compiled(finish):
+        def step(x, dy):
+            return jax.vjp(lambda x: finish(OURS[name](x, scale, bias)), x)[1](dy)
+
+        text = jax.jit(step).lower(x, x).compile().as_text()
+        assert not re.search(r"8,3,\S* copy\(", text)
+        return text
+
+    assert "output_to_operand_aliasing" in compiled(jnp.sin)
+    assert "output_to_operand_aliasing" not in compiled(lambda y: y * 1)
+
+
+@pytest.mark.parametrize("name", ["layer", "batch", "group"])
+def test_only_a_large_input_saves_its_statistics(name):
+    def saves_statistics(shape):
+        return "var" in buffers(jax.grad(loss(OURS[name])), *inputs(shape=shape))[-1]
+
+    assert saves_statistics((8, 300, 8)) and not saves_statistics((8, 3, 8))

@@ -152,6 +152,7 @@ class Call:
     spec: Spec | WindowSpec
     operands: Mapping[str, Any]  # anything with a shape and a dtype
     results: tuple[str, ...]
+    may_overwrite_dy: bool = False  # a hint. If dy is needed later after all, XLA copies it first
 
     def __post_init__(self) -> None:
         op, given = self.op, self.operands.keys()

@@ -22,10 +22,11 @@ from jaxnorm._core.collectives import Sync, merge_moments, merge_sums
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.primitive import run
-from jaxnorm._core.routing import Route
+from jaxnorm._core.routing import Route, expects_cpu_kernel
 
 # What renorm's correction reads. No backend sees these, and the paper gives them no gradient.
 _RENORM_INPUTS = ("running_mean", "running_var", "rmax", "dmax")
+_MOST_VALUES_TO_MEASURE_AGAIN = 8192
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class Plan:
         elif results:
             if "dx" not in results:
                 arrays = {name: array for name, array in arrays.items() if name != "dtotal"}
-            grads |= self._run(ops.BACKWARD, arrays, results)
+            op = ops.BACKWARD if "var" in arrays else ops.MEASURING_BACKWARD
+            grads |= self._run(op, arrays, results)
         if self.renorm and "dscale" in results:
             grads["dscale"] = grads["dscale"] * arrays["r"] + grads["dbias"] * arrays["d"]
         return grads
@@ -137,8 +139,22 @@ class Plan:
     def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         unneeded = {*ops.FORWARD_ONLY} | (set() if self.spec.activation else {"skip"})
         point = {name: array for name, array in inputs.items() if name not in unneeded}
-        x = outputs.get("total", inputs["x"])
-        return point | {"x": x, "mean": outputs["mean"], "var": outputs["var"]}
+        point["x"] = outputs.get("total", inputs["x"])
+        if self._measures_again(inputs):
+            return point
+        return point | {"mean": outputs["mean"], "var": outputs["var"]}
+
+    def _measures_again(self, inputs: Arrays) -> bool:
+        """Whether the backward pass is better off without saved statistics.
+
+        In a scan each saved array adds two operations to the loop, and on the CPU those cost more
+        than a kernel takes to measure a small input. Either answer gives the same gradient.
+        """
+        size = inputs["x"].size
+        is_small = isinstance(size, int) and size <= _MOST_VALUES_TO_MEASURE_AGAIN
+        if not (is_small and self.is_fused):
+            return False
+        return expects_cpu_kernel(self.route, ops.Call(ops.FORWARD, self.spec, inputs, ("y",)))
 
 
 def _total(inputs: Arrays) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm._backends.operations import MASK, PARAMETER, STATISTIC, Call
@@ -21,6 +22,11 @@ from jaxnorm._core.routing import Program, Route, choices, choose
 
 # (route, spec, operands, their tangents if not zero) -> the same for the results
 Derivative = Callable[[Route, Any, Arrays, Arrays], tuple[Arrays, Arrays]]
+# For `jit(inline=...)` around a layer. It inlines while tracing, so that `_lower` sees the layer's
+# neighbours. Newer versions of JAX would otherwise lower the layer as a function of its own.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+# XLA can simplify these away, so they prove nothing about where an array lies.
+_MAY_VANISH = ("reshape", "convert", "multiply", "broadcast_in_dim")
 
 
 def run(route: Route, call: Call, derivative: Derivative | None = None) -> Arrays:
@@ -137,8 +143,28 @@ def _program(context: mlir.LoweringRuleContext) -> Program:
     return Program(platform, obstacle if split else None)
 
 
+def _is_temporary(value: ir.Value, depth: int = 6) -> bool:
+    """Whether the program computes it, so that its buffer is not an argument's or a constant's."""
+    if isinstance(value.owner, ir.Block):
+        return False
+    maker = value.owner.operation
+    name = maker.name.removeprefix("stablehlo.")
+    if name in _MAY_VANISH:
+        return depth > 0 and any(_is_temporary(operand, depth - 1) for operand in maker.operands)
+    return name not in ("constant", "optimization_barrier")
+
+
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    call = _call(context.avals_in, params)
+    """Looks at where `dy` comes from, which a rule cannot do if JAX caches its result."""
+    dy = dict(zip(params["operands"], operands, strict=True)).get("dy")
+    bind = partial(_cached_p.bind, may_overwrite_dy=dy is not None and _is_temporary(dy), **params)
+    return mlir.lower_fun(bind, multiple_results=True)(context, *operands)
+
+
+def _lower_choice(
+    context: mlir.LoweringRuleContext, *operands: Any, may_overwrite_dy: bool, **params: Any
+) -> Any:
+    call = replace(_call(context.avals_in, params), may_overwrite_dy=may_overwrite_dy)
     choice = choose(params["route"], call, _program(context))
     if (record := choices.get()) is not None:
         record[call_key(context.avals_in, params)] = choice
@@ -157,4 +183,10 @@ operation_p.def_abstract_eval(_result_types)
 ad.primitive_jvps[operation_p] = _jvp
 ad.primitive_transposes[operation_p] = _transpose
 batching.fancy_primitive_batchers[operation_p] = _batch
-mlir.register_lowering(operation_p, _lower)
+mlir.register_lowering(operation_p, _lower, cacheable=False)
+
+# Layers that are alike share its lowering.
+_cached_p = Primitive("jaxnorm_choice")
+_cached_p.multiple_results = True
+_cached_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_cached_p, _lower_choice)

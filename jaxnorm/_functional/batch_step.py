@@ -25,6 +25,7 @@ from jaxnorm._core.checks import (
 from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.primitive import INLINE
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 from jaxnorm._functional.stats import RunningStats, absorb, check_average, check_stats
 
@@ -107,7 +108,7 @@ def _evaluate(spec: Spec, arrays: Arrays, parameters: Arrays, stats: RunningStat
     return clean_overflow(y, arrays.get("mask"))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)
 def _train(
     plan: Plan,
     ghost_size: int | None,

@@ -19,6 +19,7 @@ from jaxnorm._backends.xla.values import clean_overflow, widen
 from jaxnorm._core.checks import Checker, check_constant, check_flag
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
 from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.primitive import INLINE
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 
 Modulation = tuple[ArrayLike | None, ArrayLike | None]
@@ -106,7 +107,7 @@ def _compute_by_shard(static: Any, arrays: Arrays, parameters: Arrays) -> Any:
     return on_each_shard(arrays["x"], partial(_compute, *static), arrays, parameters)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)
 def _compute(
     plan: Plan,
     groups: int | None,

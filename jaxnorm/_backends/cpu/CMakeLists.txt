@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.19)
-project(jaxnorm LANGUAGES CXX)
+project(jaxnorm LANGUAGES NONE)
 
 option(JAXNORM_WERROR "Treat warnings as errors" OFF)
 set(JAXNORM_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
@@ -9,6 +9,27 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+# Ends the build. pip then installs the Python code with this reason, for `python -m jaxnorm`.
+macro(give_up reason)
+  if(NOT SKBUILD)
+    message(FATAL_ERROR "${reason}")
+  endif()
+  file(WRITE "${CMAKE_BINARY_DIR}/build_failure.txt" "${reason}")
+  install(FILES "${CMAKE_BINARY_DIR}/build_failure.txt" DESTINATION jaxnorm/_backends/cpu)
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  give_up("no working C++ compiler was found")
+endif()
+enable_language(CXX)
+set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+if(MSVC)
+  give_up("${compiler} lacks the vector extensions and the options of GCC and Clang")
+endif()
 
 # The slowest to compile come first.
 set(KERNELS src/tiles.cc src/rows.cc src/columns.cc src/lrn.cc src/channels.cc src/call.cc
@@ -20,6 +41,15 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(src)
 include_directories(SYSTEM "${JAXLIB}/include")
+
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+try_compile(compiles "${CMAKE_BINARY_DIR}/probe" "${CMAKE_SOURCE_DIR}/src/handler.cc"
+            COMPILE_DEFINITIONS "-I\"${JAXLIB}/include\"" OUTPUT_VARIABLE output)
+if(NOT compiles)
+  string(REGEX MATCH "error:[^\n\"\\]*" error "${output}")
+  give_up("${compiler} could not compile them (${error})")
+endif()
+
 add_compile_options(-Wall -Wextra -fno-math-errno -ffp-contract=fast)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # Copies of each loop for each option would double the build's time. The warning is about arrays
@@ -37,7 +67,7 @@ if(JAXNORM_SANITIZE)
 endif()
 
 # One library for each instruction set. Within a single one, the linker could give the baseline
-# code an AVX2 copy of a function that both use.
+# code an AVX copy of a function that both use.
 function(add_kernels isa)
   add_library(${isa} MODULE ${KERNELS} src/handler.cc)
   set_target_properties(${isa} PROPERTIES PREFIX kernels_ SUFFIX .so)

@@ -68,7 +68,11 @@ def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
 
 def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
     types = [call.result_type(name) for name in call.results]
-    arrays = jax.ffi.ffi_call(library.TARGET, types)(
+    aliases = {}
+    # Then XLA finds dx no buffer of its own, and so need not wait until another's readers are done.
+    if call.may_overwrite_dy and "dx" in call.results and operands["dy"].dtype == call.x.dtype:
+        aliases[list(operands).index("dy")] = call.results.index("dx")
+    arrays = jax.ffi.ffi_call(library.TARGET, types, input_output_aliases=aliases)(
         *operands.values(),
         version=np.int64(library.CONTRACT_VERSION),
         operation=call.op.name,
@@ -110,7 +114,7 @@ def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
             name: widen(array, spec.dtype) if name != "mask" else array
             for name, array in operands.items()
         }
-    inner = Call(call.op, spec, operands, _kernel_results(call, operands))
+    inner = replace(call, spec=spec, operands=operands, results=_kernel_results(call, operands))
     results |= _ffi_call(
         inner,
         view.kernel,

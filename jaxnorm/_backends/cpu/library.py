@@ -14,6 +14,7 @@ import jax
 TARGET = "jaxnorm"
 CONTRACT_VERSION = 3  # as in src/call.h
 _BUILDS = ["baseline", "avx2", "avx512"]  # a processor that can run one can run those before it
+_FAILURE = "build_failure.txt"  # CMakeLists.txt writes it
 # pip would otherwise reuse its cached build, and build against the oldest jaxlib.
 _REINSTALL = (
     "install jaxnorm again with pip's options --force-reinstall --no-deps --no-cache-dir "
@@ -28,11 +29,13 @@ class Status(NamedTuple):
 
 
 def _folder() -> Path | None:
-    """Where the libraries are. A checkout that shadows the installed package has none itself."""
+    """Where the build's results are. A checkout that shadows the installed package has none."""
     installed = importlib.metadata.distributions(name="jaxnorm")
     folders = [Path(str(package.locate_file("jaxnorm/_backends/cpu"))) for package in installed]
-    built = (f for f in [Path(__file__).parent, *folders] if (f / "kernels_baseline.so").exists())
-    return next(built, None)
+    for folder in [Path(__file__).parent, *folders]:
+        if (folder / "kernels_baseline.so").exists() or (folder / _FAILURE).exists():
+            return folder
+    return None
 
 
 def _register(folder: Path) -> str:
@@ -47,9 +50,6 @@ def _register(folder: Path) -> str:
     name = os.environ.get("JAXNORM_INSTRUCTION_SET") or supported[-1]
     if name not in supported:
         raise ValueError(f"JAXNORM_INSTRUCTION_SET is {name!r}, but must be one of {supported}")
-    # Before the CPU client exists, a registration is only queued, and a bad one then stops the
-    # client from starting. Afterwards it fails here, and harms nothing else.
-    jax.local_devices(backend="cpu")
     handler = jax.ffi.pycapsule(open_library(name).jaxnorm_handler)
     jax.ffi.register_ffi_target(TARGET, handler, platform="cpu")
     return name
@@ -58,10 +58,16 @@ def _register(folder: Path) -> str:
 @functools.cache
 def _load() -> Status:
     folder = _folder()
-    if folder is None:
-        return Status(
-            None, f"the CPU kernels were not built; get a C++17 compiler and {_REINSTALL}"
-        )
+    if folder is None or (folder / _FAILURE).exists():
+        reason = (folder / _FAILURE).read_text() if folder else "`pip install -v` shows why"
+        advice = f"they need GCC 9 or newer, or Clang. To build them, {_REINSTALL}"
+        return Status(None, f"the CPU kernels were not built: {reason}; {advice}")
+    # Before the CPU client exists, a registration is only queued, and a bad one then stops the
+    # client from starting. Afterwards it fails at once, and harms nothing else.
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        return Status(None, f"JAX has no CPU device, which JAX_PLATFORMS may rule out ({error})")
     try:
         return Status(_register(folder), None)
     except (OSError, AttributeError, RuntimeError, ValueError) as error:

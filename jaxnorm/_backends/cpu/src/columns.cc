@@ -8,7 +8,7 @@ namespace {
 
 // A strip's statistics and sums stay in the first-level cache. Strips start on cache lines.
 constexpr Index kLongestStrip = 1024, kStripAlignment = 32;
-constexpr Index kMostChunks = 256;
+constexpr Index kMostChunks = 256, kRowsTogether = 4;
 
 template <class T>
 struct Strip {
@@ -49,7 +49,6 @@ HOT_LOOPS void sum_grads(const Sweeps& given_sweeps, const Strip<T>& given, Inde
     const Index i = s.offset + row * s.inner;
     const T scale = s.scale[row], bias = s.bias[row];
     const auto totals = sum_vectors<T, 2>(s.columns, [&](auto at, Vec<T>* totals) {
-      sweeps.prefetch(at, i);
       const Coefficients<T> k = s.coefficients(at, scale, bias);
       const auto [dz, h] = sweeps.dz_and_h(at, i, k);
       at.store(s.shift, k.offset + dz * scale);
@@ -95,8 +94,8 @@ class Columns {
       for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
         const auto [strip, first] = strip_at(chunk, item, worker, mean);
         const Tile<T> tile{strip.offset, strip.columns, 0, width_, nullptr};
-        measure_tile(Lanes<T>{inner_, 1, 1, lines_, worker}, tile, sweeps.x,
-                     kLinesTogether * inner_, call_.norm.center, strip.rstd, sums(worker));
+        measure_tile(Lanes<T>{inner_, 1, 1, kRowsTogether, lines_, worker}, tile, sweeps.x,
+                     kRowsTogether * inner_, call_.norm.center, strip.rstd, sums(worker));
         set_statistics(strip, sums(worker), mean + first, var + first);
         if (sweeps.writes_y()) map(strip, [sweeps](auto... place) { sweeps.write_y(place...); });
       }

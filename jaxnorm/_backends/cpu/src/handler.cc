@@ -12,7 +12,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Waking a thread takes about as long as this many values do.
-#define kValuesPerThread TUNE(PER_THREAD, 1 << 15)
+constexpr Index kValuesPerThread = 1 << 15;
 
 template <class T>
 using Named = std::pair<Name, T>;

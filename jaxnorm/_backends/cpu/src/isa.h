@@ -22,13 +22,13 @@ namespace jaxnorm::isa {
 
 template <class V>
 V read_part(const void* p, Index bytes) {
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  const uint64_t mask = ~uint64_t{0} >> (64 - bytes);
   if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(mask, p));
   if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8(mask, p));
 }
 template <class V>
 void write_part(void* p, Index bytes, V v) {
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  const uint64_t mask = ~uint64_t{0} >> (64 - bytes);
   if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi8(p, mask, __m512i(v));
   if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi8(p, mask, __m256i(v));
 }
@@ -72,6 +72,7 @@ V read_part(const void* p, Index bytes) {
 // In pieces, because a masked store takes some of AMD's processors twenty cycles.
 template <class V>
 void write_part(void* p, Index bytes, V v) {
+  if (bytes == sizeof v) return write(p, v);
 #pragma GCC unroll 4
   for (Index piece = sizeof(V) / 2; piece >= Index(sizeof v[0]); piece /= 2) {
     const Index at = bytes & -(2 * piece);
@@ -158,10 +159,10 @@ Floats estimate_inverse_root(Floats v);
 #endif
 
 // Streaming stores bypass the caches, and must be aligned. Only finish_streaming orders them.
+constexpr size_t kLeastStreamBytes = 32;  // narrower ones are slower than ordinary stores
 #if defined(__AVX2__)
 template <class V>
 void stream(void* p, V v) {
-  if constexpr (sizeof v == 16) _mm_stream_si128(static_cast<__m128i*>(p), __m128i(v));
   if constexpr (sizeof v == 32) _mm256_stream_si256(static_cast<__m256i*>(p), __m256i(v));
 #ifdef __AVX512F__
   if constexpr (sizeof v == 64) _mm512_stream_si512(static_cast<__m512i*>(p), __m512i(v));
@@ -174,9 +175,7 @@ inline bool streams_quickly() {
 }
 #else
 template <class V>
-void stream(void* p, V v) {
-  write(p, v);
-}
+void stream(void* p, V v);
 inline void finish_streaming() {}
 inline bool streams_quickly() { return false; }
 #endif

@@ -11,6 +11,17 @@
 
 namespace jaxnorm {
 
+#ifdef JAXNORM_FEW_LOOPS
+constexpr bool kFewLoops = true;
+#else
+constexpr bool kFewLoops = false;
+#endif
+
+// Whether a dtype repays the time that loops for special cases take to compile.
+template <class Stored>
+constexpr bool kIsUsual =
+    !kFewLoops && (std::is_same_v<Stored, float> || std::is_same_v<Stored, BFloat16>);
+
 // The cursor on a full vector.
 template <class T>
 struct Whole {
@@ -26,10 +37,12 @@ struct Whole {
     write(p + i, encode<Stored>(v));
   }
   template <class Stored>
-  void store(Sink<Stored> sink, Vec<T> v, Index ahead = 0) const {
+  void store(Sink<Stored> sink, Vec<T> v, Index ahead) const {
     const Encoded<Stored> bytes = encode<Stored>(v);
-    if (sink.streams) return isa::stream(sink.data + i, bytes);
-    if (ahead) prefetch(sink.data, ahead);
+    if constexpr (sizeof bytes >= isa::kLeastStreamBytes) {
+      if (SELDOM(sink.streams)) return isa::stream(sink.data + i, bytes);
+    }
+    prefetch(sink.data, ahead);
     write(sink.data + i, bytes);
   }
   Vec<T> inside(Vec<T> v, Vec<T> = Vec<T>{}) const { return v; }
@@ -44,7 +57,7 @@ struct Whole {
   }
 };
 
-// The cursor on the last n values, which are fewer than a vector holds.
+// The cursor on the last n values, which need not fill a vector.
 template <class T>
 struct Tail {
   Index i, n;
@@ -59,7 +72,7 @@ struct Tail {
     isa::write_part(p + i, n * sizeof *p, encode<Stored>(v));
   }
   template <class Stored>
-  void store(Sink<Stored> sink, Vec<T> v, Index = 0) const {
+  void store(Sink<Stored> sink, Vec<T> v, Index) const {
     store(sink.data, v);
   }
   Vec<T> inside(Vec<T> v, Vec<T> filler = Vec<T>{}) const {
@@ -71,48 +84,49 @@ struct Tail {
   }
 };
 
-// Calls body(at) over the values from `begin` to `end`.
-template <class T, int Unroll = 1, class Body>
-void for_vectors(Index begin, Index end, Body body) {
-  Index i = begin;
-  for (; i + Unroll * kLanes<T> <= end; i += Unroll * kLanes<T>) {
-#pragma GCC unroll 4
-    for (int slot = 0; slot < Unroll; ++slot) body(Whole<T>{i + slot * kLanes<T>, slot});
-  }
-  if (i == end) return;
-  for (; Unroll > 1 && i + kLanes<T> <= end; i += kLanes<T>) body(Whole<T>{i});
-  if (i < end) body(Tail<T>{i, end - i});
+// Short loop bodies take this many vectors at a time.
+constexpr int kVectorsPerStep = kVectorBytes == kCacheLine || kFewLoops ? 1 : 2;
+
+template <class T, class Body, int... Slot>
+void take_step(Index i, Body& body, std::integer_sequence<int, Slot...>) {
+  body(Whole<T>{i + Slot * kLanes<T>, Slot}...);
 }
 
+// Calls body(at...) over an array of n values, with `Unroll` cursors at a time and then with one.
+template <class T, int Unroll, class Body>
+void for_steps(Index n, Body body) {
+  const Index unrolled = n & -(Unroll * kLanes<T>);
+  for (Index i = 0; i != unrolled; i += Unroll * kLanes<T>) {
+    take_step<T>(i, body, std::make_integer_sequence<int, Unroll>{});
+  }
+  if (USUALLY(unrolled == n)) return;
+  for (Index i = unrolled; i < n; i += kLanes<T>) {
+    body(Tail<T>{i, std::min(n - i, kLanes<T>)});
+    if (Unroll == 1) break;
+  }
+}
+
+// Calls body(at) over an array of n values.
 template <class T, int Unroll = 1, class Body>
 void for_vectors(Index n, Body body) {
-  for_vectors<T, Unroll>(0, n, body);
+  for_steps<T, Unroll>(n, [&](auto... at) { (body(at), ...); });
 }
 
-// How many terms a running sum takes before it is added to a more accurate one.
+// How many terms a running sum may take before it is added to a more accurate one.
 constexpr Index kTermsPerSum = 256;
+template <class T>
+constexpr Index kLongestSum = kTermsPerSum * kLanes<T>;
 
 // N sums over an array of n values, whose lanes are still to be added up.
 // body(at, sums) adds terms from inside the array to the vectors sums[0..N).
 template <class T, int N, int Unroll = 1, class Body>
 std::array<Vec<T>, N> sum_vectors(Index n, Body body) {
-  constexpr Index kSegment = kTermsPerSum * kLanes<T>;
-  std::array<Vec<T>, N> totals{}, excess{};
-  for (Index begin = 0;; begin += kSegment) {
-    std::array<Vec<T>, N> sums[Unroll] = {};
-    for_vectors<T, Unroll>(begin, std::min(n, begin + kSegment),
-                           [&](auto at) { body(at, sums[at.slot].data()); });
-    for (int slot = 1; slot < Unroll; ++slot) {
-      for (int k = 0; k < N; ++k) sums[0][k] += sums[slot][k];
-    }
-    if (__builtin_expect(n <= kSegment, true)) return sums[0];
-    for (int k = 0; k < N; ++k) {  // Kahan's summation
-      const Vec<T> term = sums[0][k] - excess[k], total = totals[k] + term;
-      excess[k] = (total - totals[k]) - term;
-      totals[k] = total;
-    }
-    if (begin + kSegment >= n) return totals;
+  std::array<Vec<T>, N> sums[Unroll] = {};
+  for_vectors<T, Unroll>(n, [&](auto at) { body(at, sums[at.slot].data()); });
+  for (int slot = 1; slot < Unroll; ++slot) {
+    for (int k = 0; k < N; ++k) sums[0][k] += sums[slot][k];
   }
+  return sums[0];
 }
 
 }  // namespace jaxnorm

@@ -166,7 +166,8 @@ struct Pipeline {
         stage(1, [&](Index i, Index offset) {
           self.template respond<ThreeQuarters>(
               squares, i, block.n, range, [&](auto at, Power<V> power) {
-                at.store(self.result + offset, at.load(self.x + offset) * power.value);
+                at.store(self.result + offset, at.load(self.x + offset) * power.value,
+                         self.lookahead());
               });
         });
         continue;
@@ -184,7 +185,8 @@ struct Pipeline {
         const T weight = 2 * self.alpha * self.beta;
         self.windows(shares, i, g.after, block.n, [&](auto at, V sum) {
           const V own = at.load(direct + g.place(i));
-          at.store(self.result + offset, own - weight * at.load(self.x + offset) * sum);
+          at.store(self.result + offset, own - weight * at.load(self.x + offset) * sum,
+                   self.lookahead());
         });
       });
     }
@@ -194,7 +196,7 @@ struct Pipeline {
   Index lookahead() const { return Last ? kLookahead : 2 * g.stride; }
 
   void square(Index offset, Index n, T* squares) const {
-    for_vectors<T, 2>(n, [&](auto at) {
+    for_vectors<T, kVectorsPerStep>(n, [&](auto at) {
       const V value = at.load(x + offset);
       at.prefetch(x + offset, lookahead());
       at.store(squares, value * value);
@@ -217,7 +219,7 @@ struct Pipeline {
   void windows(const T* ring, Index i, Index reach, Index n, Use use) const {
     const auto tap = [&](Index j) { return ring + g.neighbour<Last>(i, j - reach); };
     const Index size = g.before + g.after + 1;
-    if (size == 5) {  // the usual one
+    if (kIsUsual<Stored> && size == 5) {  // the usual one
       const T *a = tap(0), *b = tap(1), *c = tap(2), *d = tap(3), *e = tap(4);
       return for_vectors<T>(n, [&](auto at) {
         use(at, (at.load(a) + at.load(b)) + (at.load(c) + at.load(d) + at.load(e)));

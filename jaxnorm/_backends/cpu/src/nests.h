@@ -53,7 +53,7 @@ struct Planes {
   HOT_LOOPS void map(Tile<T> tile, Table<T> table, Body given) const {
     const Body body = given;
     for_runs<N>(tile, table, [&](Index, Index i, Index n, auto k) {
-      for_vectors<T, kVectorBytes == 32 ? 2 : 1>(n, [&](auto at) { body(at, i, k(at)); });
+      for_vectors<T, kVectorsPerStep>(n, [&](auto at) { body(at, i, k(at)); });
     });
   }
 
@@ -77,15 +77,15 @@ struct Planes {
  private:
   // Calls visit(channel, start, length, k) for each run, where k(at) gives the coefficients.
   template <int N, class Visit>
-  void for_runs(Tile<T> tile, Table<T> table, Visit visit) const {
-    for (Index row = tile.begin / after; row * after < tile.end; ++row) {
-      const Index low = std::max<Index>(tile.begin - row * after, 0);
-      const Index high = std::min(tile.end - row * after, after), position = row * after + low;
+  void for_runs(const Tile<T> tile, Table<T> table, Visit visit) const {
+    for (Index position = tile.begin, n; position < tile.end; position += n) {
+      const Index row = position / after, low = position % after;
+      n = std::min({tile.end - position, after - low, 2 * kLongestSum<T>});
       for (Index c = 0; c < tile.channels; ++c) {
         const auto k = coefficients<N>(table, tile.mask, [c](T* p) { return splat(p[c]); });
-        visit(c, tile.offset + row * stride + c * after + low, high - low, [&](auto at) {
+        visit(c, tile.offset + row * stride + c * after + low, n, [&](auto at) {
           Coefficients<T> masked = k;
-          if (tile.mask) masked.valid = at.load(tile.mask + position);
+          if (SELDOM(tile.mask)) masked.valid = at.load(tile.mask + position);
           return masked;
         });
       }
@@ -95,14 +95,13 @@ struct Planes {
 
 // The scratch that lanes need: the coefficients and two sums, for each lane of a line.
 constexpr int kLaneArrays = kCoefficients + 2;
-// Lines that are taken at a time, which share their loads of those.
-static inline const Index kLinesTogether = TUNE(TOGETHER, 4);
 
 // For channels-last arrays, and those with a short `after`. Where rows are narrow, `fold` of them
-// make one line. A mask needs `fold` and `after` to be 1.
+// make one line. A mask needs `fold` and `after` to be 1. Lines go `together` at a time, and
+// share their loads of the coefficients.
 template <class T>
 struct Lanes {
-  Index stride, after, fold;
+  Index stride, after, fold, together;
   const Scratch<T>& scratch;  // arrays as long as a line
   Index worker;
 
@@ -110,8 +109,8 @@ struct Lanes {
   HOT_LOOPS void map(Tile<T> tile, Table<T> table, Body given) const {
     const Body body = given;
     for_lines<N>(tile, by_lane(tile, table, N),
-                 [&](auto at, Index i, Index end, Index step, auto& k) {
-                   for (; i != end; i += step) body(at, i, k);
+                 [&](Index i, Index end, Index step, auto... column) {
+                   for (; i != end; i += step) (body(column.at, i, column.k), ...);
                  });
   }
 
@@ -125,16 +124,9 @@ struct Lanes {
       tile.end = std::min(tile.begin + block, last);
       std::fill_n(sum_u, line, 0);
       std::fill_n(sum_uv, line, 0);
-      for_lines<N>(tile, table, [&](auto at, Index i, Index end, Index step, auto& k) {
-        Vec<T> us{}, uvs{};
-        for (; i != end; i += step) {
-          const auto [u, v] = body(at, i, k);
-          us += u;
-          uvs += u * v;
-        }
-        const Whole<T> whole{at.i};  // scratch has room, and a masked store is slow to read back
-        whole.store(sum_u, whole.load(sum_u) + us);
-        whole.store(sum_uv, whole.load(sum_uv) + uvs);
+      for_lines<N>(tile, table, [&](Index i, Index end, Index step, auto... column) {
+        for (; i != end; i += step) (column.add(body(column.at, i, column.k)), ...);
+        (column.add_to(sum_u, sum_uv), ...);
       });
       add_by_channel(tile, sum_u, totals.first);
       add_by_channel(tile, sum_uv, totals.second);
@@ -144,6 +136,21 @@ struct Lanes {
   Index granule() const { return after * fold; }
 
  private:
+  // One vector of lanes, down a few lines.
+  template <class Cursor>
+  struct Column {
+    Cursor at;
+    Coefficients<T> k;
+    Vec<T> u{}, uv{};
+
+    void add(const Terms<T>& terms) { u += terms.u, uv += terms.u * terms.v; }
+    void add_to(T* sum_u, T* sum_uv) const {
+      const Whole<T> whole{at.i};  // scratch has room, and a masked store is slow to read back
+      whole.store(sum_u, whole.load(sum_u) + u);
+      whole.store(sum_uv, whole.load(sum_uv) + uv);
+    }
+  };
+
   T* array(int i) const { return scratch[worker * kLaneArrays + i]; }
 
   [[gnu::noinline]] Table<T> by_lane(Tile<T> tile, Table<T> table, int count) const {
@@ -169,20 +176,23 @@ struct Lanes {
     }
   }
 
-  // Calls visit(at, i, end, step, k) for each vector of lanes in each few lines, which start at i,
-  // i + step and so on. Those lines are all valid or all padding.
+  // Calls visit(i, end, step, columns...) along each few lines, which start at i, i + step and so
+  // on. Those lines are all valid or all padding.
   template <int N, class Visit>
   void for_lines(Tile<T> tile, Table<T> table, Visit visit) const {
     const Index lanes = tile.channels * after, end = tile.end / after, step = fold * stride;
     for (Index row = tile.begin / after, lines; row < end; row += lines * fold) {
       const bool is_padding = tile.mask && tile.mask[row] == 0;
-      for (lines = 1; lines < kLinesTogether && row + (lines + 1) * fold <= end; ++lines) {
+      for (lines = 1; lines < together && row + (lines + 1) * fold <= end; ++lines) {
         if (tile.mask && (tile.mask[row + lines] == 0) != is_padding) break;
       }
       const Index i = tile.offset + row * stride;
-      for_vectors<T>(std::min(fold, end - row) * lanes, [&](auto at) {
-        const auto k = coefficients<N>(table, is_padding, [at](T* p) { return at.load(p); });
-        visit(at, i, i + lines * step, step, k);
+      const auto column = [&](auto at) {
+        const auto load = [at](T* p) { return at.load(p); };
+        return Column<decltype(at)>{at, coefficients<N>(table, is_padding, load)};
+      };
+      for_steps<T, kVectorsPerStep>(std::min(fold, end - row) * lanes, [&](auto... at) {
+        visit(i, i + lines * step, step, column(at)...);
       });
     }
   }
@@ -209,7 +219,7 @@ double measure_tile(const Nest& nest, Tile<T> tile, const In* x, Index ahead, bo
     nest.template reduce<1>(part, {pilot}, moments, [x, ahead](auto at, Index i, auto k) {
       at.prefetch(x + i, ahead);
       Vec<T> d = at.inside(at.load(x + i) - k.mean);
-      if (k.has_padding) d = k.valid != 0 ? d : Vec<T>{};
+      if (SELDOM(k.has_padding)) d = k.valid != 0 ? d : Vec<T>{};
       return Terms<T>{d, d};
     });
   };

@@ -3,8 +3,6 @@
 //
 // A row comes from memory once, and from the cache for its second sweep. Rows go in blocks, with
 // one lane of a vector for each, so that narrow ones share the cost of their statistics.
-#include <vector>
-
 #include "chunks.h"
 #include "sweeps.h"
 
@@ -12,58 +10,82 @@ namespace jaxnorm {
 namespace {
 
 // A block of this many values stays in the first-level cache until its second sweep.
-#define kValuesPerBlock TUNE(BLOCK, 2048)
+constexpr Index kValuesPerBlock = 3072;
 // The second sweep prefetches the next block, or if that is short, this many values ahead.
-#define kLeastLookahead TUNE(AHEAD, 1024)
+constexpr Index kLeastLookahead = 2048;
 // A pilot whose squared distance from the mean is over this many variances cancels too many bits.
 constexpr int kFarPilot = 8;
 // More chunks than this only add partial gradients.
-#define kMostChunks TUNE(CHUNKS, 32)
+constexpr Index kMostChunks = 32;
 // A float32 sum over more lines than this would lose digits.
 constexpr Index kLongestChunk = 4096;
-// With too few lines for two chunks, a row of two strips or more is shared out by columns.
-constexpr Index kStrip = 4096;
+// With too few lines for two chunks, a row of this many values is shared out by strips.
+constexpr Index kLeastSharedRow = 8192;
+
+// Adds up sum(first, count) over the strips of a row that is too long for one running sum.
+template <class T, class Sum>
+Terms<T> over_strips(Index width, Sum sum) {
+  Terms<T> total = sum(0, std::min(width, kLongestSum<T>)), excess{};
+  const auto add = [](Vec<T> term, Vec<T>& total, Vec<T>& excess) {  // Kahan's summation
+    const Vec<T> corrected = term - excess, next = total + corrected;
+    excess = (next - total) - corrected;
+    total = next;
+  };
+  for (Index first = kLongestSum<T>; first < width; first += kLongestSum<T>) {
+    const Terms<T> more = sum(first, std::min(width - first, kLongestSum<T>));
+    add(more.u, total.u, excess.u);
+    add(more.v, total.v, excess.v);
+  }
+  return total;
+}
+
+// For n values of each of `count` rows, the sums of x - pilot and of its square.
+template <bool Center, class In, class T>
+HOT_LOOPS Terms<T> sum_about(const In* x, Index width, Index count, Index n, const T* pilots) {
+  Vec<T> sums[kLanes<T>], squares[kLanes<T>];
+  for (Index r = 0; r < count; ++r, x += width) {
+    const auto totals = sum_vectors<T, 2, 2>(n, [&](auto at, Vec<T>* totals) {
+      const Vec<T> d = Center ? at.inside(at.load(x) - pilots[r]) : at.load(x);
+      totals[0] += d;
+      totals[1] += d * d;
+    });
+    sums[r] = totals[0], squares[r] = totals[1];
+  }
+  return {Center ? add_lanes_of_each(sums, count) : Vec<T>{}, add_lanes_of_each(squares, count)};
+}
 
 // The moments of `count` rows. One sweep is taken about each row's first value, its pilot, and
 // where that was far out, one more about the mean.
 template <class In, class T = Wide<In>>
-HOT_LOOPS Moments<Vec<T>> measure(const In* x, Index width, Index count, bool center,
-                                  const T* mask) {
+[[gnu::noinline]] Moments<Vec<T>> measure(const In* x, Index width, Index count, bool center,
+                                          const T* mask) {
   using V = Vec<T>;
-  V sums[kLanes<T>], squares[kLanes<T>];
   T pilots[kLanes<T>] = {};
-  const auto sweep = [&](Index r, T pilot) {
-    const auto totals = sum_vectors<T, 2, 2>(width, [&](auto at, V* totals) {
-      const V d = at.inside(at.load(x + r * width) - pilot);
-      totals[0] += d;
-      totals[1] += d * d;
+  for (Index r = 0; center && r < count; ++r) pilots[r] = load_one(x + r * width);
+  for (bool is_last = !center;; is_last = true) {
+    const auto [sum, squares] = over_strips<T>(width, [&](Index first, Index n) {
+      return center ? sum_about<true>(x + first, width, count, n, pilots)
+                    : sum_about<false>(x + first, width, count, n, pilots);
     });
-    pilots[r] = pilot, sums[r] = totals[0], squares[r] = totals[1];
-  };
-  const auto moments = [&] {
-    const V sum = center ? add_lanes_of_each(sums, count) : V{};
-    return Moments<V>(read<V>(pilots), sum, add_lanes_of_each(squares, count), T(1) / width);
-  };
-  for (Index r = 0; r < count; ++r) {
-    if (mask && mask[r] == 0) {  // this gives padding a mean of 0 and a variance of 1
-      sums[r] = V{}, squares[r] = V{T(width)};
-    } else {
-      sweep(r, center ? load_one(x + r * width) : 0);
+    Moments<V> moments(read<V>(pilots), sum, squares, T(1) / width);
+    const auto is_far = moments.shift * moments.shift > T(kFarPilot) * moments.var;
+    if (!is_last && isa::any(is_far)) {
+      write(pilots, is_far ? moments.mean : read<V>(pilots));
+      continue;
     }
+    if (mask) {
+      const auto is_valid = Tail<T>{0, count}.load(mask) != 0;
+      moments.mean = is_valid ? moments.mean : V{};
+      moments.var = is_valid ? moments.var : splat(T(1));
+    }
+    return moments;
   }
-  const Moments<V> first = moments();
-  const auto is_far = first.shift * first.shift > T(kFarPilot) * first.var;
-  if (!isa::any(is_far)) return first;
-  for (Index r = 0; r < count; ++r) {
-    if (is_far[r]) sweep(r, first.mean[r]);
-  }
-  return moments();
 }
 
 // total = x + residual.
 template <class In, class Addend>
 HOT_LOOPS void add(const In* x, const Addend* residual, In* total, Index n) {
-  for_vectors<Wide<In>, 2>(n, [&](auto at) {
+  for_vectors<Wide<In>, kVectorsPerStep>(n, [&](auto at) {
     at.prefetch(x, n);
     at.prefetch(residual, n);
     at.prefetch(total, n);
@@ -117,7 +139,7 @@ class Rows {
     const Chunks chunks(problems_, lines_,
                         round_up(ceil_div(kValuesPerTask, groups_ * width_), block_rows_));
     call_.threads.run(chunks.count(), [&](Index chunk, Index) {
-      for_blocks(chunks, chunk, [&](Block& block) {
+      for_blocks(chunks, chunk, [&](const Block& block) {
         const Index i = block.first * width_, n = block.count * width_;
         if (residual) add(x + i, residual + i, total + i, n);
         if constexpr (std::is_same_v<In, float>) {
@@ -125,12 +147,10 @@ class Rows {
         }
         const Moments<V> moments =
             measure(sweeps_.x + i, width_, block.count, call_.norm.center, block.mask);
-        for_vectors<T>(block.count, [&](auto at) {
-          at.store(mean + block.first, moments.mean);
-          at.store(var + block.first, moments.var);
-        });
-        set_statistics(block, moments.mean, moments.var);
-        if (sweeps_.writes_y()) write_y(sweeps_, block);
+        Tail<T>{block.first, block.count}.store(mean, moments.mean);
+        Tail<T>{block.first, block.count}.store(var, moments.var);
+        const V rstd = inverse_divisor(moments.var, call_.norm);
+        if (sweeps_.writes_y()) write_y(sweeps_, block, {moments.mean, V{}, rstd, V{}, V{}});
       });
     });
   }
@@ -143,39 +163,44 @@ class Rows {
         {kValuesPerPartial / 2, ceil_div(kValuesPerTask, line), problems_ * lines_ / kMostChunks});
     const Chunks chunks(problems_, lines_, std::min(least, kLongestChunk));
     const ParameterGrads<T> grads(call_, chunks, line);
-    if (chunks.count() == 1 && groups_ == 1 && width_ >= 2 * kStrip) {
+    if (chunks.count() == 1 && groups_ == 1 && width_ >= kLeastSharedRow) {
       return backward_in_strips(grads);
     }
     const auto run_chunk = [&](Index chunk, Index) {
       grads.clear(chunk, 0, line);
-      const Strip whole{0, width_, grads.scale[chunk], grads.bias[chunk]};
-      for_blocks(chunks, chunk, [&](Block& block) {
-        load_statistics(block);
-        finish(block, sum_grads(sweeps_, block, whole));
+      for_blocks(chunks, chunk, [&](const Block& block) {
+        Statistics rows = statistics_of(block);
+        finish(block, rows, [&](Index first, Index n) {
+          return sum_grads(sweeps_, block, rows, {first, n, grads.scale[chunk], grads.bias[chunk]});
+        });
       });
     };
     call_.threads.run({Phase(chunks.count(), run_chunk), grads.adding_up()});
   }
 
  private:
-  // Neighbouring rows of one problem, with a lane for each.
+  // These have a lane for each row of a block.
+  struct Statistics {
+    V mean, var, rstd, slope, offset;
+  };
+
+  // Neighbouring rows of one problem.
   struct Block {
     Index first, count, width;
     Index column, line;  // where the first row starts in its line, and the line's length
     const T *scale, *bias, *mask;
-    V mean, var, rstd, slope, offset;
 
     Index next(Index column) const { return column + width == line ? 0 : column + width; }
 
-    Coefficients<T> row(Index r) const {
-      return {splat(mean[r]),   splat(rstd[r]),       V{}, V{}, splat(slope[r]),
-              splat(offset[r]), mask && mask[r] == 0, V{}};
+    Coefficients<T> row(const Statistics& s, Index r) const {
+      return {splat(s.mean[r]),   splat(s.rstd[r]),     V{}, V{}, splat(s.slope[r]),
+              splat(s.offset[r]), mask && mask[r] == 0, V{}};
     }
 
     template <class Cursor>
     Coefficients<T> with_parameters(Coefficients<T> k, Cursor at, Index column) const {
       k.scale = at.load(scale + column);
-      if (bias) k.bias = at.load(bias + column);
+      if (USUALLY(bias)) k.bias = at.load(bias + column);
       return k;
     }
   };
@@ -186,10 +211,6 @@ class Rows {
     T *dscale, *dbias;
   };
 
-  struct RowSums {
-    V g, gh;
-  };
-
   Block block_at(Index problem, Index first, Index end) const {
     return {first,
             std::min(block_rows_, end - first),
@@ -198,101 +219,85 @@ class Rows {
             groups_ * width_,
             scale_[problem],
             bias_[problem],
-            mask_ ? mask_ + first : nullptr,
-            V{},
-            V{},
-            V{},
-            V{},
-            V{}};
+            mask_ ? mask_ + first : nullptr};
   }
 
   template <class Visit>
   void for_blocks(const Chunks& chunks, Index chunk, Visit visit) const {
     const Index problem = chunks.problem(chunk), end = chunks.end(chunk) * groups_;
     for (Index first = chunks.begin(chunk) * groups_; first < end; first += block_rows_) {
-      Block block = block_at(problem, first, end);
-      visit(block);
+      visit(block_at(problem, first, end));
     }
   }
 
-  void set_statistics(Block& block, V mean, V var) const {
-    block.mean = mean, block.var = var, block.rstd = inverse_divisor(var, call_.norm);
+  Statistics statistics_of(const Block& block) const {
+    const Tail<T> at{block.first, block.count};
+    return {at.load(mean_), at.load(var_), inverse_divisor(at.load(var_), call_.norm), V{}, V{}};
   }
 
-  void load_statistics(Block& block) const {
-    for_vectors<T>(block.count, [&](auto at) {
-      set_statistics(block, at.load(mean_ + block.first), at.load(var_ + block.first));
-    });
-  }
-
-  void finish(Block& block, const RowSums& sums) const {
-    const V factor = block.rstd * (T(-1) / width_);
-    block.slope = through_divisor(sums.gh, block.var, call_.norm) * factor;
-    block.offset = call_.norm.center ? sums.g * factor : V{};
-    if (sweeps_.writes_dx()) write_dx(sweeps_, block);
+  // Writes dx. sum(first, n) gives each row's sums of g and g * h over a strip.
+  template <class Sum>
+  void finish(const Block& block, Statistics& rows, Sum sum) const {
+    const auto [g, gh] = over_strips<T>(width_, sum);
+    const T share = T(-1) / width_;
+    rows.slope = through_divisor(gh * share, rows.var, call_.norm) * rows.rstd;
+    rows.offset = call_.norm.center ? g * share * rows.rstd : V{};
+    if (sweeps_.writes_dx()) write_dx(sweeps_, block, rows);
   }
 
   void backward_in_strips(const ParameterGrads<T>& grads) const {
-    const Index strips = width_ / kStrip, blocks = ceil_div(rows_, block_rows_);
-    std::vector<RowSums> sums(blocks * strips);
-    const auto load_block = [&](Index i) {
-      Block block = block_at(0, i * block_rows_, rows_);
-      load_statistics(block);
-      return block;
-    };
-    const auto sum_strip = [&](Index strip, Index) {
-      const Index first = strip * kStrip, count = strip + 1 < strips ? kStrip : width_ - first;
-      grads.clear(0, first, count);
-      for (Index i = 0; i < blocks; ++i) {
-        sums[i * strips + strip] =
-            sum_grads(sweeps_, load_block(i), {first, count, grads.scale[0], grads.bias[0]});
+    constexpr Index kStrip = kLongestSum<T>;
+    const Index strips = ceil_div(width_, kStrip), blocks = ceil_div(rows_, block_rows_);
+    const Scratch<Terms<T>> sums(blocks, strips);
+    const auto sum_strip = [&](Index i, Index) {
+      const Strip strip{i * kStrip, std::min(kStrip, width_ - i * kStrip), grads.scale[0],
+                        grads.bias[0]};
+      grads.clear(0, strip.first, strip.count);
+      for (Index b = 0; b < blocks; ++b) {
+        const Block block = block_at(0, b * block_rows_, rows_);
+        sums[b][i] = sum_grads(sweeps_, block, statistics_of(block), strip);
       }
     };
-    const auto finish_block = [&](Index i, Index) {
-      RowSums total{};
-      for (Index r = 0; r < block_rows_; ++r) {
-        double g = 0, gh = 0;
-        for (Index s = i * strips; s < (i + 1) * strips; ++s)
-          g += sums[s].g[r], gh += sums[s].gh[r];
-        total.g[r] = g, total.gh[r] = gh;
-      }
-      Block block = load_block(i);
-      finish(block, total);
+    const auto finish_block = [&](Index b, Index) {
+      const Block block = block_at(0, b * block_rows_, rows_);
+      Statistics rows = statistics_of(block);
+      finish(block, rows, [&](Index first, Index) { return sums[b][first / kStrip]; });
     };
     call_.threads.run({Phase(strips, sum_strip), Phase(blocks, finish_block)});
   }
 
   // Calls body(at, the row's start in x, coefficients) for each vector of a block.
   template <class Body>
-  static void map(const Block& block, Body body) {
+  static void map(const Block block, const Statistics& rows, Body body) {
     for (Index r = 0, column = block.column; r < block.count; ++r, column = block.next(column)) {
-      const Coefficients<T> k = block.row(r);
+      const Coefficients<T> k = block.row(rows, r);
       for_vectors<T, Sweeps::kUnroll>(block.width, [&](auto at) {
         body(at, (block.first + r) * block.width, block.with_parameters(k, at, column));
       });
     }
   }
 
-  HOT_LOOPS static void write_y(const Sweeps& given, const Block& given_block) {
-    const Sweeps sweeps = given;
-    map(Block(given_block), [&](auto... place) { sweeps.write_y(place...); });
+  HOT_LOOPS static void write_y(const Sweeps& sweeps, const Block& block, const Statistics& rows) {
+    map(block, rows, [sweeps](auto... place) { sweeps.write_y(place...); });
   }
 
-  HOT_LOOPS static void write_dx(const Sweeps& given, const Block& given_block) {
-    const Sweeps sweeps = given;
-    map(Block(given_block), [&](auto... place) { sweeps.write_dx(place...); });
+  HOT_LOOPS static void write_dx(const Sweeps& sweeps, const Block& block, const Statistics& rows) {
+    map(block, rows,
+        [sweeps](auto... place) { sweeps.template write_dx<Prefetching::kInTurns>(place...); });
   }
 
   // Each row's sums of g and g * h. Adds to the parameters' gradients on the way. Rows with the
   // same parameters go in pairs, which halves the traffic to those.
-  HOT_LOOPS static RowSums sum_grads(const Sweeps& given, const Block& given_block, Strip strip) {
+  HOT_LOOPS static Terms<T> sum_grads(const Sweeps& given, const Block& given_block,
+                                      const Statistics& statistics, const Strip strip) {
     const Sweeps sweeps = given;
     const Block block = given_block;
     V g[kLanes<T>], gh[kLanes<T>];
     const auto sum_rows = [&](auto together, Index r, Index column) {
       constexpr int kRows = decltype(together)::value;
       const Index start = (block.first + r) * block.width + strip.first;
-      const Coefficients<T> rows[] = {block.row(r), block.row(r + kRows - 1)};
+      const Coefficients<T> rows[] = {block.row(statistics, r),
+                                      block.row(statistics, r + kRows - 1)};
       const auto sums = sum_vectors<T, 2 * kRows>(strip.count, [&](auto at, V* sums) {
         const Coefficients<T> parameters = block.with_parameters(rows[0], at, column);
         V dscale{}, dbias{};
@@ -300,15 +305,19 @@ class Rows {
         for (int j = 0; j < kRows; ++j) {
           Coefficients<T> k = rows[j];
           k.scale = parameters.scale, k.bias = parameters.bias;
-          const auto [dz, h] = sweeps.dz_and_h(at, start + j * block.width, k);
+          const auto [dz, h] =
+              sweeps.template dz_and_h<Prefetching::kInTurns>(at, start + j * block.width, k);
           const V dzh = dz * h;
           sums[2 * j] += dz * k.scale;
           sums[2 * j + 1] += dzh * k.scale;
           dscale = j ? dscale + dzh : dzh;
           dbias = j ? dbias + dz : dz;
         }
-        if (strip.dscale) at.store(strip.dscale + column, at.load(strip.dscale + column) + dscale);
-        if (strip.dbias) at.store(strip.dbias + column, at.load(strip.dbias + column) + dbias);
+        const auto add = [&](T* grad, V terms) {
+          if (USUALLY(grad)) at.store(grad + column, at.load(grad + column) + terms);
+        };
+        add(strip.dscale, dscale);
+        if (!Sweeps::kIsRms) add(strip.dbias, dbias);
       });
       for (int j = 0; j < kRows; ++j) g[r + j] = sums[2 * j], gh[r + j] = sums[2 * j + 1];
     };
@@ -319,7 +328,8 @@ class Rows {
     for (Index column = block.column; r < block.count; ++r, column = block.next(column)) {
       sum_rows(std::integral_constant<int, 1>{}, r, column + strip.first);
     }
-    return {add_lanes_of_each(g, block.count), add_lanes_of_each(gh, block.count)};
+    return {Sweeps::kIsRms ? V{} : add_lanes_of_each(g, block.count),
+            add_lanes_of_each(gh, block.count)};
   }
 
   const Call& call_;
@@ -336,7 +346,7 @@ void run_rows(const Call& call) {
   call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments});
   const Index width = call.sizes[3],
               ahead = std::max(rows_per_block(call) * width, kLeastLookahead);
-  with_sweeps(call, width, ahead, [&](auto sweeps) {
+  with_sweeps<Kind::kRms>(call, width, ahead, [&](auto sweeps) {
     Rows rows(call, sweeps);
     call.operation == Operation::kBackward ? rows.backward() : rows.forward();
   });

@@ -11,7 +11,7 @@ namespace jaxnorm {
 template <class T>
 class Scratch {
  public:
-  Scratch(Index arrays, Index length) : stride_(round_up(length, kCacheLine / sizeof(T))) {
+  Scratch(Index arrays, Index length) : stride_(round_up(length, ceil_div(kCacheLine, sizeof(T)))) {
     if (arrays == 0) return;
     // Aligned by hand, because an aligned `new` costs a small call more than its arithmetic does.
     memory_ = operator new(arrays * stride_ * sizeof(T) + kCacheLine);

@@ -3,15 +3,9 @@
 
 #include <cmath>
 #include <cstdint>
-#include <cstdlib>
 #include <cstring>
 #include <type_traits>
 #include <utility>
-#define TUNE(name, value)                                                \
-  ([] {                                                                  \
-    static const long v = getenv(#name) ? atol(getenv(#name)) : (value); \
-    return int64_t(v);                                                   \
-  }())
 
 // Marks a function that holds inner loops. With its lambdas inlined, what they capture stays in
 // registers. Sanitized builds skip that, because it would take them many minutes.
@@ -20,6 +14,10 @@
 #else
 #define HOT_LOOPS [[gnu::flatten, gnu::noinline]]
 #endif
+
+// These keep the usual way through a loop free of jumps.
+#define USUALLY(condition) __builtin_expect(bool(condition), true)
+#define SELDOM(condition) __builtin_expect(bool(condition), false)
 
 namespace jaxnorm {
 

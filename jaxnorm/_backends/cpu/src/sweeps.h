@@ -28,17 +28,24 @@ struct Terms {
   Vec<T> u, v;
 };
 
-// Without `Extras` the loops know no mask, skip or activation. With them they ask as they run.
+// Where the backward pass's two sweeps take turns on small blocks, the first prefetches the next
+// block's dy and the second its x. That keeps the memory busy during both.
+enum class Prefetching { kBoth, kInTurns };
+
+// What a set of loops is compiled for: no mean and no bias, no more than those two, or any mask,
+// skip and activation. The last asks about them as it runs.
+enum class Kind { kRms, kPlain, kAny };
+
 // Loops take this by value, so that no store can alias it and it stays in registers.
-template <class In, class Out, bool Extras>
+template <class In, class Out, Kind Loops>
 class Sweeps {
  public:
   using Stored = In;
   using T = Wide<In>;
   using V = Vec<T>;
   using K = Coefficients<T>;
-  static constexpr bool kExtras = Extras;
-  static constexpr int kUnroll = Extras ? 1 : 2;
+  static constexpr bool kIsRms = Loops == Kind::kRms, kIsAny = Loops == Kind::kAny;
+  static constexpr int kUnroll = kIsAny ? 1 : kVectorsPerStep;
 
   // Takes the call's arrays of the size of x. The starts and lengths of all that is swept at a
   // time are multiples of `run`.
@@ -54,6 +61,7 @@ class Sweeps {
     dy_ = call.input<Out>("dy", call.values);
     if (op != Operation::kInputGrad) dskip_ = call.optional_result<Out>("dskip", call.values);
     if (op != Operation::kSums) dx_ = call.optional_sink<In>("dx", run);
+    if (static_cast<const void*>(dx_.data) == dy_) dx_.streams = false;  // it has just been read
     if (dx_.data) dtotal_ = call.optional_input<In>("dtotal", call.values);
     if (op == Operation::kBackward) plan_to_keep_dz();
   }
@@ -69,29 +77,27 @@ class Sweeps {
   }
 
   // dz and h, to be summed. Writes dskip on the way.
-  template <class Cursor>
+  template <Prefetching Prefetch = Prefetching::kBoth, class Cursor>
   Terms<T> dz_and_h(Cursor at, Index i, const K& k) const {
+    at.prefetch(dy_ + i, ahead);
+    if (Prefetch == Prefetching::kBoth) at.prefetch(x + i, ahead);
     const V d = centred(at, i, k), dz = this->dz(at, i, k, d);
-    if (Extras && dskip_) at.store(dskip_ + i, dz);
+    if (kIsAny && SELDOM(dskip_)) at.store(dskip_ + i, dz);
     return {at.inside(dz), at.inside(d * k.rstd)};
   }
 
-  template <class Cursor>
+  template <Prefetching Prefetch = Prefetching::kBoth, class Cursor>
   void write_dx(Cursor at, Index i, const K& k) const {
-    prefetch(at, i);
-    const V d = centred(at, i, k);
-    V flow = d * k.rstd * k.slope + k.offset;  // through the statistics
-    if (Extras && k.has_padding) flow = k.valid != 0 ? flow : V{};
-    const V dz = Extras && keeps_dz_ ? at.load(dskip_ + i) : this->dz(at, i, k, d);
-    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) + flow);
-    if (dtotal_) dx += at.load(dtotal_ + i);
-    at.store(dx_ + i, dx, ahead);
-  }
-
-  template <class Cursor>
-  void prefetch(Cursor at, Index i) const {
     at.prefetch(x + i, ahead);
-    at.prefetch(dy_ + i, ahead);
+    if (Prefetch == Prefetching::kBoth) at.prefetch(dy_ + i, ahead);
+    const V d = centred(at, i, k);
+    V flow = d * k.rstd * k.slope;  // through the statistics
+    if (!kIsRms) flow += k.offset;
+    if (kIsAny && SELDOM(k.has_padding)) flow = k.valid != 0 ? flow : V{};
+    const V dz = kIsAny && SELDOM(keeps_dz_) ? at.load(dskip_ + i) : this->dz(at, i, k, d);
+    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) + flow);
+    if (SELDOM(dtotal_)) dx += at.load(dtotal_ + i);
+    at.store(dx_ + i, dx, ahead);
   }
 
   const In* x;
@@ -113,7 +119,7 @@ class Sweeps {
 
   // Padding that is NaN, infinite or too large to square reads as 0. In x it has no gradient.
   static V unless_garbage(V value, const K& k, V result) {
-    if (__builtin_expect(!Extras || !k.has_padding, true)) return result;
+    if (!kIsAny || USUALLY(!k.has_padding)) return result;
     const V squared = k.valid != 0 ? V{} : value * value;
     return squared < std::numeric_limits<T>::max() ? result : V{};
   }
@@ -121,30 +127,30 @@ class Sweeps {
   template <class Cursor>
   V centred(Cursor at, Index i, const K& k) const {
     const V value = at.load(x + i);
-    return unless_garbage(value, k, value) - k.mean;
+    return kIsRms ? value : unless_garbage(value, k, value) - k.mean;
   }
 
   template <class Cursor>
   V z(Cursor at, Index i, const K& k, V centred) const {
-    const V z = centred * (k.rstd * k.scale) + k.bias;
-    if (!Extras || !skip_) return z;
+    const V scaled = centred * (k.rstd * k.scale), z = kIsRms ? scaled : scaled + k.bias;
+    if (!kIsAny || USUALLY(!skip_)) return z;
     at.prefetch(skip_ + i, ahead);
     const V skip = at.load(skip_ + i);
     return z + unless_garbage(skip, k, skip);
   }
 
   V activate(V z) const {
-    if (!Extras || activation_ == Activation::kNone) return z;
-    if (activation_ == Activation::kRelu) return V{} > z ? V{} : z;  // keeps NaN
-    return z * sigmoid(z);
+    if (!kIsAny) return z;
+    if (USUALLY(activation_ == Activation::kRelu)) return V{} > z ? V{} : z;  // keeps NaN
+    return activation_ == Activation::kSilu ? z * sigmoid(z) : z;
   }
 
   template <class Cursor>
   V dz(Cursor at, Index i, const K& k, V centred) const {
     const V dy = at.load(dy_ + i);
-    if (!Extras || activation_ == Activation::kNone) return dy;
+    if (!kIsAny || SELDOM(activation_ == Activation::kNone)) return dy;
     const V z = this->z(at, i, k, centred);
-    if (activation_ == Activation::kRelu) return z > V{} ? dy : z * 0;  // keeps NaN
+    if (USUALLY(activation_ == Activation::kRelu)) return z > V{} ? dy : z * 0;  // keeps NaN
     const V gate = sigmoid(z);
     return dy * (gate * (1 + z * (1 - gate)));
   }
@@ -159,20 +165,21 @@ class Sweeps {
 };
 
 // Calls body(sweeps) with the sweeps that are compiled for this call.
-template <class Body>
+template <Kind Leanest = Kind::kPlain, class Body>
 void with_sweeps(const Call& call, Index run, Index ahead, Body body) {
+  const bool is_plain = call.norm.activation == Activation::kNone && !call.has("mask") &&
+                        !call.has("skip") && !call.has("dskip");
+  const bool is_rms = is_plain && !call.norm.center && !call.has("bias") && !call.has("dbias");
   call.with_types([&](auto x, auto y) {
     using In = decltype(x);
     using Out = decltype(y);
-#ifndef JAXNORM_FEW_LOOPS
-    // Only the usual dtypes repay the time that a second set of loops takes to compile.
-    if constexpr (std::is_same_v<In, float> || std::is_same_v<In, BFloat16>) {
-      const bool has_extras = call.norm.activation != Activation::kNone || call.has("mask") ||
-                              call.has("skip") || call.has("dskip");
-      if (!has_extras) return body(Sweeps<In, Out, false>(call, run, ahead));
+    if constexpr (kIsUsual<In>) {
+      if constexpr (std::is_same_v<In, Out>) {
+        if (is_rms) return body(Sweeps<In, Out, Leanest>(call, run, ahead));
+      }
+      if (is_plain) return body(Sweeps<In, Out, Kind::kPlain>(call, run, ahead));
     }
-#endif
-    body(Sweeps<In, Out, true>(call, run, ahead));
+    body(Sweeps<In, Out, Kind::kAny>(call, run, ahead));
   });
 }
 

@@ -21,10 +21,7 @@ class Typed final : public TileSweeps<T> {
   }
 
   void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const override {
-    const auto body = [s = sweeps_](auto at, Index i, const auto& k) {
-      s.prefetch(at, i);
-      return s.dz_and_h(at, i, k);
-    };
+    const auto body = [s = sweeps_](auto... place) { return s.dz_and_h(place...); };
     with_nest(worker, [&](auto nest) { nest.template reduce<kBias + 1>(tile, table, sums, body); });
   }
 
@@ -38,7 +35,7 @@ class Typed final : public TileSweeps<T> {
   auto with_nest(Index worker, Body body) const {
     const Index stride = tiling_.channels * tiling_.after;
     if (!tiling_.by_lanes) return body(Planes<T>{stride, tiling_.after});
-    return body(Lanes<T>{stride, tiling_.after, tiling_.fold, lines_, worker});
+    return body(Lanes<T>{stride, tiling_.after, tiling_.fold, tiling_.together, lines_, worker});
   }
 
   const Sweeps sweeps_;

@@ -23,16 +23,16 @@ struct Tiling {
   // A unit of planes has runs this long for the prefetcher, and at least this many values.
   static constexpr Index kPlaneRun = 4096, kPlaneUnitValues = 8192;
   // A unit of lanes has at most this many, so its coefficients stay in the first-level cache.
-  static inline const Index kMostLanes = TUNE(LANES, 512);
+  static constexpr Index kMostLanes = 512;
   // Strips of lanes and cuts of planes fall on multiples of this, so on whole cache lines.
   static constexpr Index kAlignment = 32;
   // Rows narrower than the first are folded into lines of at least the second.
   static constexpr Index kNarrowRow = 64, kFoldedLine = 64;
   // A tile has at least this many values, and this many rows of lanes or positions of a plane.
-  static inline const Index kTileValues = TUNE(TILE, 1 << 15), kTileRows = TUNE(TILEROWS, 128),
-                            kTilePositions = 2048;
-  static constexpr Index kMostTiles = 64;                    // in a unit
-  static inline const Index kLookahead = TUNE(AHEAD, 1024);  // values to prefetch ahead
+  static constexpr Index kTileValues = 1 << 15, kTileRows = 128, kTilePositions = 2048;
+  static constexpr Index kValuesBeyondCache = 1 << 20;
+  static constexpr Index kMostTiles = 64;    // in a unit
+  static constexpr Index kLookahead = 1024;  // values to prefetch ahead
 
   Tiling(const Call& call, Index vector_lanes)
       : problems(call.sizes[0]),
@@ -50,6 +50,7 @@ struct Tiling {
         unit_channels(unit_groups * width),
         strips(ceil_div(groups, unit_groups)),
         fold(choose_fold(vector_lanes)),
+        together(choose_together(call)),
         tile_length(choose_tile_length()),
         tiles(ceil_div(positions, tile_length)),
         slabs(problems, outer, choose_slabs_per_task()) {}
@@ -74,7 +75,7 @@ struct Tiling {
   // How far ahead to prefetch: a page or so along a contiguous run, or else to a coming row.
   Index lookahead() const {
     const Index stride = channels * after;
-    if (by_lanes) return round_up(kLookahead, kLinesTogether * fold * stride);
+    if (by_lanes) return round_up(kLookahead, together * fold * stride);
     return before == 1 || unit_channels * after >= kPlaneRun ? kLookahead : stride;
   }
 
@@ -82,7 +83,7 @@ struct Tiling {
 
   const Index problems, outer, before, groups, width, after, channels, positions;
   const bool is_masked, by_lanes;
-  const Index unit_groups, unit_channels, strips, fold, tile_length, tiles;
+  const Index unit_groups, unit_channels, strips, fold, together, tile_length, tiles;
   const Chunks slabs;  // that one task takes, and whose parameter gradients it adds up
 
  private:
@@ -106,11 +107,19 @@ struct Tiling {
                     ceil_div(before, kManyRows));
   }
 
+  // Lines that are a multiple of half a page apart compete for a few sets of the first-level cache,
+  // and evict what was prefetched for them.
+  Index choose_together(const Call& call) const {
+    const Index line = fold * channels * after * bytes_of(call.get("x").dtype);
+    if (line % 2048 == 0 && call.values >= kValuesBeyondCache) return 2;
+    return line <= 512 ? 8 : 4;
+  }
+
   Index choose_tile_length() const {
     const Index least = std::max(ceil_div(kTileValues, unit_channels),
                                  by_lanes ? kTileRows * after : kTilePositions);
     const Index even = ceil_div(positions, std::clamp<Index>(positions / least, 1, kMostTiles));
-    if (by_lanes) return round_up(even, kLinesTogether * fold * after);
+    if (by_lanes) return round_up(even, together * fold * after);
     return round_up(even, even >= after ? after : kAlignment);
   }
 
