@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from plain import OURS, inputs, loss
+from support import assert_close
 
 import jaxnorm
 
@@ -78,7 +79,7 @@ def test_dx_overwrites_a_dy_that_the_program_computes(name):
             return jax.vjp(lambda x: finish(OURS[name](x, scale, bias)), x)[1](dy)
 
         text = jax.jit(step).lower(x, x).compile().as_text()
-        assert not re.search(r"8,3,\S* copy\(", text)
+        assert " copy(" not in text[text.index("ENTRY") :]
         return text
 
     assert "output_to_operand_aliasing" in compiled(jnp.sin)
@@ -91,3 +92,22 @@ def test_only_a_large_input_saves_its_statistics(name):
         return "var" in buffers(jax.grad(loss(OURS[name])), *inputs(shape=shape))[-1]
 
     assert saves_statistics((8, 300, 8)) and not saves_statistics((8, 3, 8))
+
+
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (partial(jaxnorm.layer_norm, activation="silu"), 1),
+        (partial(jaxnorm.instance_norm, activation="silu"), 1),
+        (lambda x: sum(jaxnorm.add_layer_norm(x, x / 2, activation="silu")), 1),
+        (jaxnorm.local_response_norm, 1e13),
+    ],
+    ids=["layer", "instance", "residual", "lrn"],
+)
+def test_a_dy_that_is_overwritten_may_be_another_operand_too(layer, size):
+    def step(x):
+        x = jnp.tanh(x) * size
+        return jax.vjp(layer, x)[1](x)
+
+    x = inputs()[0]
+    assert_close(jax.jit(step)(x), jax.jit(jaxnorm.use_backend("xla")(step))(x))

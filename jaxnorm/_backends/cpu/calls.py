@@ -89,6 +89,7 @@ def run_lrn(call: Call, operands: Arrays) -> Arrays:
     assert isinstance(spec, WindowSpec)
     window = {"before": np.int64(spec.before), "after": np.int64(spec.after)}
     constants = {name: np.float64(getattr(spec, name)) for name in ("k", "alpha", "beta")}
+    call = replace(call, may_overwrite_dy=False)  # it reads dy again where u is extreme
     return _ffi_call(call, "lrn", lrn_sizes(spec, call.x.shape), operands, **window, **constants)
 
 

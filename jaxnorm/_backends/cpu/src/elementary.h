@@ -20,7 +20,7 @@ struct Format {
 
 // The terms of exp's Taylor series from r^N / N! to r^Last / Last!, over r^N.
 template <int N, int Last, class V>
-V exp_series(V r, double coefficient = 1) {
+V exp_series([[maybe_unused]] V r, double coefficient = 1) {
   const V term = splat(Scalar<V>(coefficient));
   if constexpr (N == Last) {
     return term;

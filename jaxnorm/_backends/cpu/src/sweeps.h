@@ -109,7 +109,8 @@ class Sweeps {
   void plan_to_keep_dz() {
     constexpr bool kFullWidth = std::is_same_v<In, T> && std::is_same_v<Out, T>;
     if constexpr (kFullWidth) {
-      if (activation_ == Activation::kSilu && !dskip_) {
+      const bool is_free = dx_.data != x && dx_.data != dtotal_;  // dy's buffer may be theirs too
+      if (activation_ == Activation::kSilu && !dskip_ && is_free) {
         dskip_ = dx_.data;
         dx_.streams = false;
       }
