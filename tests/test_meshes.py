@@ -2,8 +2,12 @@
 
 import ast
 import functools
+import os
 import re
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -392,3 +396,45 @@ def test_pmap_keeps_the_kernels(kernels):
         value_and_grads(partial(OURS["batch"], axis_name="i")), "i", in_axes=(0, None, None)
     )
     assert step.lower(xs, scale, bias).as_text().count("@jaxnorm(") == 4
+
+
+def test_three_and_six_devices_gather_nothing():
+    flags = {"JAX_NUM_CPU_DEVICES": "6", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    script = Path(__file__).with_name("odd_meshes.py")
+    subprocess.run([sys.executable, script], env=os.environ | flags, check=True)
+
+
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("split", [P(("i", "j")), P("i", None, "j")], ids=str)
+def test_a_scan_around_a_partly_manual_mesh(name, split):
+    def twice(layer):
+        def scanned(x, *p):
+            return jax.lax.scan(lambda x, _: (x + layer(x, *p) / 4, None), x, length=2)[0]
+
+        return jax.jit(value_and_grads(scanned))
+
+    mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2)
+    sync = dict(axis_name="i") if name in ("batch", "renorm") else {}
+    specs = dict(in_specs=(P("i"), P(), P()), out_specs=P("i"), axis_names={"i"})
+    layer = jax.shard_map(partial(OURS[name], **sync), mesh=mesh, **specs)
+    expected = twice(PLAIN[name])(*inputs())
+    with jax.set_mesh(mesh):
+        assert_close(twice(layer)(*place(mesh, inputs(), (split, P(), P()))), expected, floor=1.0)
+
+
+@pytest.mark.parametrize("name", ["moments", "batch"])
+def test_shards_of_the_features_skip_a_bad_batch_together(name):
+    def update(state, x):
+        if name == "moments":
+            return jaxnorm.update_moments(state, x)
+        return jaxnorm.batch_norm(x, None, None, state, training=True)[1]
+
+    x = draw(0, (5, 8))
+    state = jaxnorm.init_moments(x[0]) if name == "moments" else jaxnorm.init_stats(8)
+    specs = jax.tree.map(lambda a: P("i") if a.ndim else P(), state)
+    mapped = jax.shard_map(
+        update, mesh=make_mesh(), in_specs=(specs, P(None, "i")), out_specs=specs
+    )
+    mapped = jax.jit(mapped)
+    assert_close(mapped(state, x)[:3], jax.jit(update)(state, x)[:3])
+    assert_close(mapped(state, x.at[2, 7].set(np.nan)), state, 0)

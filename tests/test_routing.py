@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from threading import Barrier, Event
 
 import jax
 import jax.numpy as jnp
@@ -170,3 +172,22 @@ def test_explain_keeps_nothing():
     for _ in range(10):
         jaxnorm.explain(jaxnorm.layer_norm, X)
     assert live_jaxprs() < before + 5
+
+
+def test_two_threads_inside_one_selection():
+    shared, both_inside, first_left = jaxnorm.use_backend("auto"), Barrier(2, timeout=9), Event()
+
+    def afterwards(own):
+        with jaxnorm.use_backend(own):
+            if own == "autodiff":
+                both_inside.wait()  # until the other has entered
+            with shared:
+                if own == "xla":
+                    both_inside.wait()
+                both_inside.wait()
+                assert own == "xla" or first_left.wait(9)
+            first_left.set()
+            return jaxnorm.explain(lambda x: jaxnorm.rms_norm(x), jnp.ones(3))[0].backend
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(afterwards, ["xla", "autodiff"])) == ["xla", "autodiff"]

@@ -6,6 +6,7 @@ The functions check an option alone, and `Checker` checks arguments against `x`.
 import math
 import numbers
 import operator
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -69,6 +70,13 @@ def check_constant(layer: str, name: str, value: Any, low: float = 0) -> float:
     return check_scalar(layer, name, value, low)
 
 
+def check_epsilon(layer: str, value: Any, *, may_be_traced: bool = False) -> Any:
+    epsilon = (check_scalar if may_be_traced else check_constant)(layer, "epsilon", value, 0)
+    if isinstance(epsilon, float) and math.isinf(epsilon):
+        raise ValueError(f"{layer}: epsilon is inf, but must be finite.")
+    return epsilon
+
+
 def check_integers(layer: str, name: str, value: Any, low: int | None = None) -> tuple[int, ...]:
     """An int or several, as a tuple."""
     is_single = not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
@@ -83,6 +91,15 @@ def check_dtype(layer: str, value: Any, *, allow_complex: bool = False) -> np.dt
     if not jnp.issubdtype(dtype, jnp.inexact if allow_complex else jnp.floating):
         raise TypeError(f"{layer}: dtype is {dtype}, but must be real floating point.")
     return dtype
+
+
+def without_wrapping(value: Any) -> Any:
+    """NumPy's integers as floats, if JAX would cut them to 32 bits and so change them."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+        if narrow.dtype != value.dtype and np.any(narrow != value):
+            return value.astype(np.float64)
+    return value
 
 
 def is_concrete(value: Any) -> bool:
@@ -193,8 +210,8 @@ class Checker:
             )
         return array
 
-    def mask(self, value: ArrayLike) -> Array:
-        """Boolean and of the rank of `x`."""
+    def mask(self, value: ArrayLike, *, counts: bool = True) -> Array:
+        """Boolean and of the rank of `x`. With `counts`, any whole number above 0 means true."""
         mask, shape = self.array("mask", value), self.x.shape
         padded = (1,) * (len(shape) - mask.ndim) + mask.shape
         if mask.ndim > len(shape) or any(
@@ -207,8 +224,13 @@ class Checker:
         if mask.dtype != bool and is_concrete(value):
             with jax.ensure_compile_time_eval():
                 values = jnp.asarray(value).astype("float32")
-                counts = jnp.isfinite(values) & (values >= 0) & (values == jnp.round(values))
-                if not jnp.all(counts):
+                if not counts and jnp.any(values > 1):
+                    raise self.error(
+                        "mask has values above 1, but weights are not supported. To count each "
+                        "of those examples once, pass mask > 0."
+                    )
+                is_whole = jnp.isfinite(values) & (values >= 0) & (values == jnp.round(values))
+                if not jnp.all(is_whole):
                     raise self.error(
                         "mask has negative, fractional or infinite values, but must be true or 1 "
                         "for valid values and false or 0 for padding. For an additive mask, in "
@@ -229,6 +251,9 @@ class Checker:
 
     def sync(self, axis_name: Hashable | None, groups: IndexGroups | None) -> Sync | None:
         if axis_name is None:
+            if groups is not None:
+                message = "axis_index_groups has no effect without an axis_name."
+                warnings.warn(f"{self.layer}: {message}", stacklevel=2)
             return None
         names = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
         try:

@@ -30,11 +30,24 @@ def vary_together(tree: T) -> T:
     return jax.tree.map(mark, tree)
 
 
-def sharded_like(results: Any, function: Callable[..., T], *args: Any) -> T:
+def on_all_features(flag: jax.Array, features: Any, count: jax.Array) -> jax.Array:
+    """Whether `flag` holds on every shard, where `shard_map` splits features that share a count."""
+    split = frozenset().union(*map(varying_axes, jax.tree.leaves(features))) - varying_axes(count)
+    axes = tuple(sorted(split & varying_axes(flag), key=str))
+    return lax.pmin(flag.astype("int32"), axes) > 0 if axes else flag
+
+
+def sharded_like(
+    results: Any, function: Callable[..., T], *args: Any, free: Collection[int] = ()
+) -> T:
     """Calls `function(*args)`, whose results are to be sharded as the arrays `results` are.
 
     On an explicit mesh, XLA is left to place everything in between. Groups and ghost batches
     split an axis in ways that a sharding type cannot express.
+
+    Under a `shard_map` over only some axes, JAX cannot take that through the gradient of a scan.
+    There the arguments are gathered instead, but for the `free` axes of those that have the rank
+    of the first result. `function` must not cut or reshape those axes.
     """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
@@ -43,9 +56,17 @@ def sharded_like(results: Any, function: Callable[..., T], *args: Any) -> T:
     shardings = jax.tree.map(
         lambda a: jax.NamedSharding(mesh, jax.typeof(a).sharding.spec), results
     )
-    placed = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
-    # A partial shard_map cannot save an array of another mesh type for its backward pass.
-    return (jax.checkpoint(placed) if mesh.manual_axes else placed)(*args)
+    if not mesh.manual_axes:
+        axes = mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
+    rank = jax.tree.leaves(results)[0].ndim
+
+    def gathered(array: Any) -> Any:
+        spec = jax.typeof(array).sharding.spec
+        kept = (names if i in free and len(spec) == rank else None for i, names in enumerate(spec))
+        return jax.reshard(array, jax.NamedSharding(mesh, jax.P(*kept))) if any(spec) else array
+
+    return jax.reshard(function(*jax.tree.map(gathered, args)), shardings)
 
 
 def splits_only(x: jax.Array, axes: Collection[int]) -> bool:

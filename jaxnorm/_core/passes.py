@@ -181,7 +181,7 @@ def normalize(plan: Plan, inputs: Arrays) -> Arrays:
         inputs["skip"] = inputs["skip"].astype(spec.dtype)
     outputs = _differentiable(replace(plan, spec=spec), inputs)
     y = outputs["y"].astype(plan.spec.dtype)
-    return outputs | {"y": clean_overflow(y, inputs["mask"]) if "mask" in inputs else y}
+    return outputs | {"y": clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, spec.dtype)}
 
 
 def _differentiable(plan: Plan, inputs: Arrays) -> Arrays:

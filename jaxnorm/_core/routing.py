@@ -158,19 +158,25 @@ def mark(x: jax.Array, route: Route, reason: str = "requested") -> jax.Array:
     return mark_p.bind(x, choice=choice)
 
 
+# The selections that this thread is within.
+_entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=())
+
+
 class _Selection(AbstractContextManager[None]):
     """Unlike a generator's context manager, this one can be entered any number of times."""
 
     def __init__(self, request: tuple[str, bool]) -> None:
         self._request = request
-        self._entered: list[Any] = []
 
     def __enter__(self) -> None:
-        self._entered.append(_request(self._request))
-        self._entered[-1].__enter__()
+        context = _request(self._request)
+        context.__enter__()
+        _entered.set((*_entered.get(), context))
 
     def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(*exception)
+        *outer, context = _entered.get()
+        _entered.set(tuple(outer))
+        context.__exit__(*exception)
 
     def __call__(self, function: F) -> F:
         @functools.wraps(function)

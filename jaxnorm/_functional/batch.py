@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation, working_dtype
-from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant
+from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant, check_epsilon
 from jaxnorm._functional.batch_step import normalize_batch
 from jaxnorm._functional.stats import RunningStats, check_stats
 
@@ -243,7 +243,7 @@ def fold_batch_norm(
             return default
         return check.per_feature(name, value, features, "out_axis").astype(wide)
 
-    epsilon = check_constant(check.layer, "epsilon", epsilon)
+    epsilon = check_epsilon(check.layer, epsilon)
     gain = optional("scale", scale, 1.0) * lax.rsqrt(stats.var.astype(wide) + epsilon)
     centred = optional("kernel_bias", kernel_bias, 0.0) - stats.mean.astype(wide)
     offset = centred * gain + optional("bias", bias, 0.0)

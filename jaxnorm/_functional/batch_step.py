@@ -68,14 +68,16 @@ def normalize_batch(
         bounds["dmax"] = check_scalar(layer, "dmax", limits[1], low=0)
     with jax.named_scope(layer):
         if not training:
-            y = sharded_like(x, partial(_evaluate, plan.spec), arrays, parameters, state)
+            evaluate = partial(_evaluate, plan.spec)
+            y = sharded_like(x, evaluate, arrays, parameters, state, free=reduced)
             return y, stats, None
         if virtual_batch_size is not None:
             virtual_batch_size = _checked_ghost_size(check, plan, virtual_batch_size)
         if rate is None and "mask" in arrays and plan.sync is None:
             check_average(check, state, options["mask"], reduced)
         train = partial(_train, plan, virtual_batch_size, unbiased, pooled)
-        return sharded_like((x, state, state.count), train, arrays, parameters, state, rate, bounds)
+        like, free = (x, state, state.count), () if virtual_batch_size else reduced[:1]
+        return sharded_like(like, train, arrays, parameters, state, rate, bounds, free=free)
 
 
 def _checked_momentum(check: Checker, value: Any, features: Axes) -> Any:
@@ -105,7 +107,7 @@ def _evaluate(spec: Spec, arrays: Arrays, parameters: Arrays, stats: RunningStat
     per_feature = parameters | {"mean": stats.mean, "var": stats.var}
     arrays |= {name: spread(spec, x, array) for name, array in per_feature.items()}
     y = APPLY.reference(spec, **arrays | {"var": arrays["var"].real})["y"]
-    return clean_overflow(y, arrays.get("mask"))
+    return clean_overflow(y, arrays.get("mask"), x.dtype)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation, Arrays, Axes, Spec, working_dtype
-from jaxnorm._core.checks import Checker, IndexGroups, check_scalar
+from jaxnorm._core.checks import Checker, IndexGroups, check_epsilon
 from jaxnorm._core.passes import Plan
 from jaxnorm._core.routing import current_route, mark
 
@@ -37,7 +37,7 @@ def plan_call(
         arrays["mask"] = check.mask(mask)
     if skip is not None:
         arrays["skip"] = check.like_x("skip", skip)
-    constant = check_scalar(check.layer, "epsilon", epsilon, low=0)
+    constant = check_epsilon(check.layer, epsilon, may_be_traced=True)
     if not isinstance(constant, float):
         arrays["epsilon"], constant = constant, 0.0
     spec = Spec(

@@ -5,18 +5,20 @@ and a smaller scale, and runs on the same kernels.
 """
 
 import math
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import EPSILON_RULES, Arrays, EpsilonRule, working_dtype
+from jaxnorm._backends.spec import EPSILON_RULES, Arrays, EpsilonRule, Spec, working_dtype
 from jaxnorm._backends.xla.epsilon_rules import rescaled
-from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_flag
+from jaxnorm._backends.xla.values import FLUSH_MARGIN, magnitude, widen
+from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_flag
 from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.passes import Plan, normalize
 from jaxnorm._functional.inputs import plan_call, spread
@@ -42,7 +44,7 @@ def _divide(
 ) -> Array:
     """`x * scale`, perhaps centred, over its length or else its deviation on the reduced axes."""
     x, rule = check.x, check_rule(check.layer, epsilon_rule)
-    epsilon = check_constant(check.layer, "epsilon", epsilon)
+    epsilon = check_epsilon(check.layer, epsilon)
     plan, arrays = plan_call(
         check, layout.features, layout.reduced, center=layout.center, epsilon=epsilon, dtype=dtype
     )
@@ -56,22 +58,36 @@ def _divide(
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
     spec, x = plan.spec, arrays["x"]
-    inputs = {"x": x}
+    wide, inputs = working_dtype(x.dtype, spec.dtype), {"x": x}
     if "scale" in arrays:
         inputs["scale"] = spread(spec, x, arrays["scale"])
+    factor: Any = 1.0
     if by_length:
-        wide = working_dtype(x.dtype, spec.dtype)
         count = math.prod(x.shape[axis] for axis in spec.reduced)
-        factor: Any
-        if isinstance(count, int):
-            factor = max(count, 1) ** -0.5
-            plan = replace(plan, spec=replace(spec, epsilon=rescaled(spec, factor)))
-        else:  # a symbolic size makes epsilon an array
-            factor = jnp.asarray(count, wide) ** -0.5
-            inputs["epsilon"] = rescaled(spec, factor)
-            plan = replace(plan, route=replace(plan.route, requested="autodiff"))
+        factor = (max(count, 1) if isinstance(count, int) else jnp.asarray(count, wide)) ** -0.5
         inputs["scale"] = inputs.get("scale", jnp.ones((1,) * x.ndim, wide)) * factor
+    epsilon = rescaled(spec, factor)
+    if isinstance(epsilon, float):
+        least = math.sqrt(epsilon) if spec.epsilon_rule == "inside" else epsilon
+        if least**2 < FLUSH_MARGIN * float(jnp.finfo(wide).tiny):
+            inputs["x"], epsilon = _near_one(spec, widen(x, wide), least)
+    if isinstance(epsilon, float):
+        plan = replace(plan, spec=replace(spec, epsilon=epsilon))
+    else:  # also after a symbolic size
+        inputs["epsilon"] = epsilon
+        plan = replace(plan, route=replace(plan.route, requested="autodiff"))
     return normalize(plan, inputs)["y"]
+
+
+def _near_one(spec: Spec, x: Array, least: float) -> tuple[Array, Any]:
+    """`x` and epsilon, rescaled so that no square underflows. `least` is the divisor at zero.
+
+    It costs a pass, and is needed only where epsilon is too small to hide such squares.
+    """
+    if spec.center:
+        x -= lax.stop_gradient(jnp.mean(x, spec.reduced, keepdims=True))
+    size = magnitude(x, spec.reduced, least)
+    return x / size, least and (least / size) ** (2 if spec.epsilon_rule == "inside" else 1)
 
 
 def l2_normalize(
@@ -102,6 +118,9 @@ def l2_normalize(
     """
     check = Checker("l2_normalize", x)
     axes = check.axes("axis", axis)
+    if not axes and check.x.ndim:
+        message = "l2_normalize: axis names no axis, so each value becomes its sign."
+        warnings.warn(message, stacklevel=2)
     layout = Layout(features=axes, reduced=axes, center=False)
     return _divide(
         check, layout, None, by_length=True, epsilon=epsilon, epsilon_rule=epsilon_rule, dtype=dtype

@@ -107,4 +107,6 @@ def local_response_norm(
     with jax.named_scope(layer):
         if plan.route.wants_kernels and splits_only(x, set(range(x.ndim)) - {channel}):
             return _compute_by_shard(plan, x)
-        return sharded_like(x, partial(_compute, plan), x)
+        return sharded_like(
+            x, partial(_compute, plan), x, free=set(range(x.ndim)) - {plan.spec.axis}
+        )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._backends.spec import Shape, working_dtype
-from jaxnorm._core.checks import Checker, check_scalar
+from jaxnorm._core.checks import Checker, check_epsilon, check_scalar, without_wrapping
 
 
 class RunningMoments(NamedTuple):
@@ -122,7 +122,7 @@ def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list
     leaves = []
     for position, ((path, value), mean) in enumerate(zip(named, means, strict=True)):
         name = _name(argument, path)
-        x = Checker(layer, 0.0).array(name, value)
+        x = Checker(layer, 0.0).array(name, value if mean is None else without_wrapping(value))
         is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         if mean is None:
             if is_inexact:
@@ -147,7 +147,7 @@ Formula = Callable[[Array, Array, Array], Array]  # of a leaf, its mean and its 
 
 def _map(layer: str, name: str, data: Any, moments: Any, epsilon: float, formula: Formula) -> Any:
     moments = check_moments(layer, moments)
-    epsilon = check_scalar(layer, "epsilon", epsilon, low=0)
+    epsilon = check_epsilon(layer, epsilon, may_be_traced=True)
     structure: Any
     results, structure = jax.tree.flatten(data)
     means, variances = jax.tree.leaves(moments.mean), jax.tree.leaves(moments.var)

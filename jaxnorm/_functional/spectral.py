@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import EpsilonRule, Spec, working_dtype
 from jaxnorm._backends.xla.normalize import inverse_deviation
-from jaxnorm._backends.xla.values import widen
-from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_integer
+from jaxnorm._backends.xla.values import magnitude, widen
+from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_integer
 from jaxnorm._core.meshes import sharded_like, vary_together
 from jaxnorm._functional.lengths import kernel_layout
 
@@ -29,7 +29,7 @@ def normalize_spectrally(
     layout = kernel_layout(check, axis)
     u = check.per_feature("u", check.floats("u", u), layout.features)
     steps = check_integer(check.layer, "steps", steps, low=0)
-    epsilon = check_constant(check.layer, "epsilon", epsilon)
+    epsilon = check_epsilon(check.layer, epsilon)
     wide = working_dtype(check.x.dtype, u.dtype)
     spec = Spec(layout.reduced, layout.features, epsilon, wide, center=False, epsilon_rule=rule)
     like = Spectral(check.x, u, jnp.zeros(()))
@@ -40,9 +40,12 @@ def normalize_spectrally(
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _compute(spec: Spec, steps: int, kernel: Array, start: Array) -> Spectral:
     order = (*spec.reduced, *spec.features)
-    wide = widen(kernel, spec.dtype)
+    # Only directions matter. At a size near 1, no square leaves the range or comes near epsilon.
+    wide, u = widen(kernel, spec.dtype), start.astype(spec.dtype)
+    size = magnitude(wide)
+    wide, u = wide / size, u / magnitude(u)
     matrix = wide.transpose(order)
-    fixed, u = vary_together(lax.stop_gradient((matrix, start.astype(spec.dtype))))
+    fixed, u = vary_together(lax.stop_gradient((matrix, u)))
     dot = partial(jnp.tensordot, precision=lax.Precision.HIGHEST)
 
     def unit(vector: Array) -> Array:
@@ -65,7 +68,7 @@ def _compute(spec: Spec, steps: int, kernel: Array, start: Array) -> Spectral:
     normalized = (wide / jnp.where(sigma == 0, 1, sigma)).astype(kernel.dtype)
     # A u of zeros or NaN would stay so, even once the kernel has become an ordinary one.
     kept = jnp.where(sigma > 0, u.astype(start.dtype), start) if steps else start
-    return Spectral(normalized, lax.stop_gradient(kept), lax.stop_gradient(sigma))
+    return Spectral(normalized, lax.stop_gradient(kept), lax.stop_gradient(sigma * size))
 
 
 def spectral_norm(
@@ -82,7 +85,8 @@ def spectral_norm(
             values, not zeros. It carries no gradient.
         axis: The axis or axes of the output features.
         steps: How many steps of power iteration to take. 0 leaves `u` alone, for evaluation.
-        epsilon: The least length that the iteration divides a vector by.
+        epsilon: The least length that the iteration divides a vector by. It is relative to the
+            kernel's largest value, so the result does not depend on the kernel's size.
 
     Returns:
         The normalized kernel and the next `u`, in the dtypes that they came in. A kernel of

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Arrays, Axes, Spec, promoted, working_dtype
 from jaxnorm._backends.xla.activations import FORMULAS
-from jaxnorm._backends.xla.values import clean_overflow, widen
+from jaxnorm._backends.xla.values import clean_overflow, clean_padding, is_kept, widen
 from jaxnorm._core.checks import Checker, check_constant, check_flag
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
 from jaxnorm._core.passes import Plan, normalize
@@ -66,7 +67,13 @@ def normalize_stateless(
             y, total = _compute_by_shard(static, arrays, parameters)
         else:
             like = (check.x, None if residual is None else check.x)
-            y, total = sharded_like(like, partial(_compute, *static), arrays, parameters)
+            y, total = sharded_like(
+                like,
+                partial(_compute, *static),
+                arrays,
+                parameters,
+                free=unreduced - set(layout.features),
+            )
     return y if residual is None else (y, total)
 
 
@@ -118,16 +125,34 @@ def _compute(
 ) -> tuple[Array, Array | None]:
     """`y`, and the total if there is a residual."""
     arrays = _wider_first(arrays)
-    parameters = {name: spread(plan.spec, arrays["x"], p) for name, p in parameters.items()}
+    mask = arrays.get("mask")
+    parameters = {
+        name: _without_garbage(plan.spec, spread(plan.spec, arrays["x"], p), mask)
+        for name, p in parameters.items()
+    }
     if scale_offset and "scale" in parameters:
         parameters["scale"] += scale_offset
     if not cast_before_scale:
         return _normalize(plan, groups, arrays, _modulated(parameters))
     skip = arrays.pop("skip", None)
+    if skip is not None:
+        skip = clean_padding(skip.astype(working_dtype(plan.spec.dtype)), mask)
     bare = replace(plan, spec=replace(plan.spec, activation=None))
     h, total = _normalize(bare, groups, arrays, {})
     y = _finish_in_steps(plan.spec, h, parameters, skip)
-    return clean_overflow(y, arrays.get("mask")), total
+    return clean_overflow(y, mask), total
+
+
+def _without_garbage(spec: Spec, parameter: Array, mask: Array | None) -> Array:
+    """A parameter that each example or token has for itself has padding too.
+
+    It multiplies the padding of `x`, so it counts as garbage from the root of that one's limit.
+    """
+    shared = [axis for axis, n in enumerate(parameter.shape) if n == 1]
+    if mask is None or {*shared, *spec.features} == set(range(parameter.ndim)):
+        return parameter
+    is_used = jnp.any(mask, shared, keepdims=True)
+    return jnp.where(is_kept(parameter * parameter, is_used), parameter, 0)
 
 
 def _wider_first(arrays: Arrays) -> Arrays:

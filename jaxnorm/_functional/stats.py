@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxnorm._backends.spec import Axes, working_dtype
 from jaxnorm._core.checks import Checker, check_dtype, check_integers, is_concrete
-from jaxnorm._core.meshes import varying_axes
+from jaxnorm._core.meshes import on_all_features
 from jaxnorm._core.moments import Moments, pool, weighted_mean
 
 
@@ -164,7 +164,8 @@ def absorb(
         mean, var = _blend(old, ghosts, rate, unbiased)
     mean, var = mean.astype(stats.mean.dtype), var.astype(stats.var.dtype)
     overflows = (size > 0) & _finite(old.mean, old.var) & ~_finite(mean, var)
-    absorbed = (size > 0) & jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])
+    is_sound = jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])
+    absorbed = (size > 0) & on_all_features(is_sound, stats.mean, stats.count)
     mean, var = jnp.where(absorbed, mean, stats.mean), jnp.where(absorbed, var, stats.var)
     if pooled:
         count = stats.count + jnp.where(absorbed, size, 0).astype(stats.count.dtype)
@@ -173,10 +174,7 @@ def absorb(
         if uneven and rate is None:
             refuse = partial(_refuse_uneven, layer)
             jax.debug.callback(refuse, jnp.any(absorbed) & ~jnp.all(absorbed))
-        absorbed = jnp.any(absorbed)
-        # Where shard_map splits the features, their one counter has to stay replicated.
-        if split := varying_axes(stats.mean) - varying_axes(stats.count):
-            absorbed = lax.pmax(absorbed.astype(jnp.int32), tuple(sorted(split, key=str))) > 0
+        absorbed = ~on_all_features(~jnp.any(absorbed), stats.mean, stats.count)
     return lax.stop_gradient(RunningStats(mean, var, advance(stats.count, absorbed))), absorbed
 
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import Arrays, Shape
 from jaxnorm._backends.xla.tuning import barrier
 from jaxnorm._core.checks import Checker
-from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.meshes import on_all_features, sharded_like
 from jaxnorm._core.moments import Moments, pool
 from jaxnorm._core.passes import Plan
 from jaxnorm._functional.inputs import plan_call
@@ -35,7 +35,7 @@ def update_moments(
         moments: From `init_moments`, or an earlier call.
         batch: Like the example, with any number of leading axes, the same on every leaf.
         mask: Of the leading axes' shape, in which any size may be 1. Where it is false, an
-            example is left out.
+            example is left out. It holds no weights: 1 and 0 are the only numbers allowed.
         axis_name: The axis or axes of `shard_map`, `pmap` or `vmap` to pool over as well.
 
     Example:
@@ -94,7 +94,7 @@ def _checked_mask(check: Checker, mask: ArrayLike, batch_shape: Shape) -> Array:
             f"mask has shape {shape}, but must have the shape {batch_shape} of the leading axes, "
             "in which any size may be 1. It leaves out whole examples, not single features."
         )
-    return Checker(check.layer, jnp.zeros(shape)).mask(mask).reshape(leading)
+    return Checker(check.layer, jnp.zeros(shape)).mask(mask, counts=False).reshape(leading)
 
 
 def _examples(plan: Plan, inputs: Arrays) -> Array:
@@ -183,4 +183,5 @@ def _update(plans: tuple[Plan, ...], old: RunningMoments, inputs: list[Arrays]) 
     is_sound = examples > 0
     for array in jax.tree.leaves((mean, var)):
         is_sound &= jnp.all(jnp.isfinite(array))
+    is_sound = on_all_features(is_sound, old.mean, old.count)
     return jax.tree.map(lambda a, b: jnp.where(is_sound, a.astype(b.dtype), b), new, old)

@@ -138,7 +138,7 @@ def batch_norm(
         skip=skip,
         activation=layer.activation,
         axis_name=None if store.initializing else layer.axis_name,
-        axis_index_groups=layer.axis_index_groups,
+        axis_index_groups=None if store.initializing else layer.axis_index_groups,
         dtype=dtype,
         **options,
     )

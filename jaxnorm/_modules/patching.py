@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
@@ -66,7 +67,7 @@ def can_serve(layer: Any, reserved: Iterable[str], rank: int | None = None) -> b
     axes = (getattr(layer, name, None) for name in ("axis", "feature_axes", "reduction_axes"))
     return (
         not any(hasattr(layer, name) for name in reserved)
-        and _is_between(layer.epsilon, 0, float("inf"))
+        and _is_between(layer.epsilon, 0, sys.float_info.max)
         and _is_between(getattr(layer, "momentum", 0), 0, 1)
         and getattr(layer, "force_float32_reductions", True)
         and all(_are_distinct(value, rank) for value in axes)

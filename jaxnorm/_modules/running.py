@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape
+from jaxnorm._backends.xla.values import clean_overflow, clean_padding
 from jaxnorm._core.checks import Checker
 from jaxnorm._functional.running_moments import RunningMoments, init_moments, standardize
 from jaxnorm._functional.update_moments import update_moments
@@ -28,10 +29,11 @@ def running_norm(
     check.per_feature("the running mean", moments.mean, features)
     last = tuple(range(-len(features), 0))  # where the functions want the features
     x = jnp.moveaxis(check.x, features, last)
+    valid = None
     if mask is not None:
-        mask = jnp.moveaxis(check.mask(mask), features, last)
+        valid = jnp.moveaxis(check.mask(mask, counts=False), features, last)
     if update:
-        moments = update_moments(moments, x, mask=mask, axis_name=layer.axis_name)
-    x = x.astype(output_dtype(None, x, moments.mean))
+        moments = update_moments(moments, x, mask=valid, axis_name=layer.axis_name)
+    x = clean_padding(x.astype(output_dtype(None, x, moments.mean)), valid)
     y = standardize(x, moments, epsilon=layer.epsilon, clip=layer.clip)
-    return jnp.moveaxis(y, last, features).astype(dtype), moments
+    return jnp.moveaxis(clean_overflow(y.astype(dtype), valid, y.dtype), last, features), moments

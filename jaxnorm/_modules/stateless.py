@@ -72,7 +72,7 @@ def _normalize(
         skip=skip,
         activation=layer.activation,
         axis_name=_axis_name(store),
-        axis_index_groups=layer.axis_index_groups,
+        axis_index_groups=None if store.initializing else layer.axis_index_groups,
         dtype=dtype,
     )
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape, promoted, working_dtype
-from jaxnorm._core.checks import AxesLike, Checker
+from jaxnorm._core.checks import AxesLike, Checker, without_wrapping
 
 
 class Operands(NamedTuple):
@@ -70,7 +70,7 @@ def checker(function: str, x: Array, dtype: Any) -> Checker:
 
 def as_array(layer: Any, x: ArrayLike, name: str = "x") -> Array:
     try:
-        return jnp.asarray(x)
+        return jnp.asarray(without_wrapping(x))
     except (TypeError, ValueError) as error:
         message = f"{type(layer).__name__}: {name} is a {type(x).__name__}, but must be an array."
         raise TypeError(message) from error

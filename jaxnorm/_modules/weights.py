@@ -1,5 +1,7 @@
 """What the wrappers do to one parameter of the layer that they wrap, in linen and NNX."""
 
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,6 +23,18 @@ def _widened(kernel: Array, dtype: Any) -> Array:
     if kernel.dtype == dtype or not jnp.issubdtype(kernel.dtype, jnp.floating):
         return kernel
     return kernel.astype(working_dtype(kernel.dtype, dtype))
+
+
+def warn_of_nothing(wrapper: Any, paths: Iterable[Any]) -> None:
+    """For a wrapper that changes none of the parameters at these `paths`."""
+    has_filter = hasattr(wrapper, "variable_filter")
+    if has_filter or wrapper.n_steps > 0:
+        cause = "variable_filter picks none" if has_filter else "none has two or more axes"
+        warnings.warn(
+            f"{type(wrapper).__name__} changes nothing: of the layer's parameters {list(paths)}, "
+            f"{cause}.",
+            stacklevel=3,
+        )
 
 
 def scale_shape(wrapper: Any, kernel: Array) -> Shape:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -67,11 +67,19 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
             return method(*args, **kwargs)
     if isinstance(layer, tuple(_OURS.values())):
         _record(type(layer))
-    replacement = _replacement(context, args[0] if args else kwargs.get("x"))
-    if replacement is None:
-        return method(*args, **kwargs)
-    _record(type(layer))
-    return replacement(layer, *args, **kwargs)
+    original, end = context.orig_method.func, context.orig_method
+
+    @wraps(original)
+    def ours(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        replacement = _replacement(layer, original, args[0] if args else kwargs.get("x"))
+        if replacement is not None:
+            _record(type(layer))
+        return (replacement or original)(layer, *args, **kwargs)
+
+    # Interceptors that the model entered lie between this one and the method, and must still run.
+    # Their chain ends in this call's own `partial`, so ours goes in there.
+    end.__setstate__((ours, end.args, end.keywords, None))
+    return method(*args, **kwargs)
 
 
 def _patch_bridged(model: Any) -> Any:
@@ -81,9 +89,9 @@ def _patch_bridged(model: Any) -> Any:
     return model
 
 
-def _replacement(context: Any, x: Any) -> Callable[..., Any] | None:
+def _replacement(layer: nn.Module, method: Any, x: Any) -> Callable[..., Any] | None:
     """What to run in place of an intercepted method, if anything."""
-    layer, running = context.module, inspect.unwrap(context.orig_method.func)
+    running = inspect.unwrap(method)
 
     def same_call(base: type) -> bool:
         # Unwrapping sees through the subclasses that lifted transforms and `patch` make.

@@ -31,6 +31,10 @@ _UNCHECKED = "_jaxnorm_unchecked"  # on a result of `patch`, until its first who
 _retrace = jax.make_user_context(None)  # a new value gets past jit's cache
 
 
+class _Bare(nn.Module):
+    """Has only the attributes that linen gives to every module."""
+
+
 def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Model:
     """Returns `model` with each of Flax's norms running as jaxnorm's.
 
@@ -68,7 +72,13 @@ def patched(model: Any, adapters: Adapters) -> Any:
     twin = _blank(type(model), adapters)
     vars(twin).update(vars(model))
     # A bound model already has its name and its scope. The result takes over both.
-    return twin.clone(parent=model.parent if model.scope is None else model.scope.rewound())
+    if model.scope is not None:
+        return twin.clone(parent=model.scope.rewound())
+    # Cloning runs `__init__` with every field, which spoils a record of the arguments it was given.
+    result, linens = twin.clone(parent=model.parent), vars(_Bare(parent=None))
+    own = vars(model).keys() - linens.keys() - {field.name for field in dataclasses.fields(model)}
+    vars(result).update({name: vars(model)[name] for name in own})
+    return result
 
 
 def _blank(cls: type, adapters: Adapters) -> Any:

@@ -19,10 +19,14 @@ Change = Callable[[str, Array], Array]
 def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init: bool) -> Any:
     """With `init`, the layer creates its parameters first, and stores the changed ones."""
     layer = wrapper.layer_instance
+    is_changed: dict[str, bool] = {}
 
     def change_leaf(keys: Any, value: Any) -> Array:
         path = jax.tree_util.keystr(keys[1:], simple=True, separator="/")  # less the collection
-        return change(f"{layer.name}/{path}", jnp.asarray(value))
+        kernel = jnp.asarray(value)
+        result = change(f"{layer.name}/{path}", kernel)
+        is_changed[path] = result is not kernel
+        return result
 
     def call(layer: Any) -> Any:
         return layer(*args, **kwargs)
@@ -30,7 +34,20 @@ def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init:
     def change_all(variables: Any) -> Any:
         return jax.tree.map_with_path(change_leaf, variables)
 
-    return nn.map_variables(call, "params", trans_in_fn=change_all, init=init)(layer)
+    result = nn.map_variables(call, "params", trans_in_fn=change_all, init=init)(layer)
+    if not any(is_changed.values()):
+        weights.warn_of_nothing(wrapper, is_changed)
+    return result
+
+
+def _name(wrapper: Any, collection: str, path: str, suffix: str) -> str:
+    """Of the wrapper's variable for a parameter, whether or not that is boxed as it once was.
+
+    As in Flax, a box such as `nn.Partitioned` adds "/value" to the path.
+    """
+    other = path.removesuffix("/value") if path.endswith("/value") else f"{path}/value"
+    names = [f"{path}/{suffix}", f"{other}/{suffix}"]
+    return next((name for name in names if wrapper.has_variable(collection, name)), names[0])
 
 
 def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Array]) -> Change:
@@ -44,7 +61,8 @@ def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Arra
         scale = None
         if wrapper.use_scale:
             shape = weights.scale_shape(wrapper, kernel)
-            scale = wrapper.param(f"{path}/scale", wrapper.scale_init, shape, wrapper.param_dtype)
+            name = _name(wrapper, "params", path, "scale")
+            scale = wrapper.param(name, wrapper.scale_init, shape, wrapper.param_dtype)
         return formula(wrapper, kernel, scale)
 
     return change
@@ -90,8 +108,10 @@ class SpectralNorm(nn.SpectralNorm):
             def random_start() -> Array:
                 return jax.random.normal(self.make_rng("params"), (1, kernel.shape[-1]), dtype)
 
-            u = self.variable(collection, f"{path}/u", random_start)
-            sigma = self.variable(collection, f"{path}/sigma", jnp.ones, (), dtype)
+            u = self.variable(collection, _name(self, collection, path, "u"), random_start)
+            sigma = self.variable(
+                collection, _name(self, collection, path, "sigma"), jnp.ones, (), dtype
+            )
             new = weights.spectrally_normalized(self, kernel, u.value)
             if update:
                 u.value, sigma.value = new.u, new.sigma

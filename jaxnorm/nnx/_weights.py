@@ -12,8 +12,9 @@ from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.lengths import check_rule
 from jaxnorm._modules import weights
 from jaxnorm._modules.options import as_tuples
+from jaxnorm.nnx._by_path import ByPath, Path
+from jaxnorm.nnx._twin import call_with
 
-Path = tuple[Any, ...]
 _KERNELS = nnx.PathContains("kernel")
 
 
@@ -21,21 +22,7 @@ def _parameters(layer: nnx.Module) -> dict[Path, Any]:
     return dict(nnx.to_flat_state(nnx.state(layer, nnx.Param, graph=True)))
 
 
-def _call_with(layer: nnx.Module, values: dict[Path, Array], args: Any, kwargs: Any) -> Any:
-    """Calls a twin of `layer` that has these `values`, and shares every other variable."""
-    graphdef, state = nnx.split(layer, graph=True)
-    variables: dict[Path, Any] = dict(nnx.to_flat_state(state))
-    for path, value in values.items():
-        variables[path] = variables[path].replace(value)
-    twin: Any = nnx.merge(graphdef, nnx.from_flat_state(variables))
-    result = twin(*args, **kwargs)
-    after = nnx.to_flat_state(nnx.state(twin, graph=True))
-    if added := {path: variable for path, variable in after if path not in variables}:  # by sow
-        nnx.update(layer, nnx.from_flat_state(added))
-    return result
-
-
-def _entry(wrapper: Any, table: dict[Path, Any], path: Path) -> Any:
+def _entry(wrapper: Any, table: ByPath, path: Path) -> Any:
     if path not in table:
         raise ValueError(
             f"{type(wrapper).__name__}: it has no variable for {path}, because the wrapped layer "
@@ -56,7 +43,20 @@ def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
     return {path: formula(wrapper, k, scale(path)) for path, k in _kernels(wrapper).items()}
 
 
-class WeightNorm(nnx.WeightNorm):
+class _Wrapper(nnx.Module):
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        for name in ("scales", "batch_stats"):  # 0.2.0 pickled these with tuples for keys
+            if isinstance(table := vars(self).get(name), dict):
+                vars(self)[name] = ByPath(table)
+
+
+def _warn_unless(wrapper: Any, changes_something: Any) -> None:
+    if not changes_something:
+        weights.warn_of_nothing(wrapper, _parameters(wrapper.layer_instance))
+
+
+class WeightNorm(_Wrapper, nnx.WeightNorm):
     """Runs a layer with `jaxnorm.weight_norm` of its kernels.
 
     It has the options and the variables of `flax.nnx.WeightNorm`. Unlike that, it never
@@ -74,25 +74,34 @@ class WeightNorm(nnx.WeightNorm):
         ```
     """
 
+    scales: Any
+
     def __init__(self, layer_instance: nnx.Module, **options: Any) -> None:
         super().__init__(layer_instance, **options)
         if self.scales is not None:  # Flax 0.12.8 makes bare arrays, which no optimizer trains
             scales = self.scales.items()
-            self.scales = nnx.data(
-                {path: s if isinstance(s, nnx.Param) else nnx.Param(s) for path, s in scales}
-            )
+            table = {path: s if isinstance(s, nnx.Param) else nnx.Param(s) for path, s in scales}
+            self.scales = nnx.data(ByPath(table))
+        _warn_unless(self, _kernels(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the wrapped layer with these arguments."""
-        return _call_with(self.layer_instance, _changed(self, weights.normalized), args, kwargs)
+        return call_with(self.layer_instance, _changed(self, weights.normalized), args, kwargs)
 
 
-class SpectralNorm(nnx.SpectralNorm):
+class SpectralNorm(_Wrapper, nnx.SpectralNorm):
     """Runs a layer with `jaxnorm.spectral_norm` of each parameter that has two or more axes.
 
     It has the options and the variables of `flax.nnx.SpectralNorm`. Unlike that, it never
     overwrites a kernel, so after `eval()` a call changes nothing.
     """
+
+    batch_stats: Any
+
+    def __init__(self, layer_instance: nnx.Module, **options: Any) -> None:
+        super().__init__(layer_instance, **options)
+        self.batch_stats = nnx.data(ByPath(self.batch_stats))
+        _warn_unless(self, self.batch_stats)
 
     def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
         """Calls the wrapped layer.
@@ -113,7 +122,7 @@ class SpectralNorm(nnx.SpectralNorm):
                 if update:
                     u.set_value(new.u)
                     sigma.set_value(new.sigma)
-        return _call_with(self.layer_instance, kernels, (x,), kwargs)
+        return call_with(self.layer_instance, kernels, (x,), kwargs)
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
     def set_view(self, use_running_average: bool | None = None) -> None:
@@ -126,7 +135,7 @@ class SpectralNorm(nnx.SpectralNorm):
             self.use_running_average = use_running_average
 
 
-class WeightStandardization(nnx.Module):
+class WeightStandardization(_Wrapper):
     """Runs a layer with `jaxnorm.standardize_weights` of its kernels, which it never overwrites.
 
     Args:
@@ -171,8 +180,9 @@ class WeightStandardization(nnx.Module):
                 raise TypeError(f"{name}: use_scale=True needs rngs. Pass rngs=nnx.Rngs(0).")
             shape = weights.scale_shape(self, kernel)
             scales[path] = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
-        self.scales = nnx.data(scales if use_scale else None)
+        self.scales = nnx.data(ByPath(scales) if use_scale else None)
+        _warn_unless(self, _kernels(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the wrapped layer with these arguments."""
-        return _call_with(self.layer_instance, _changed(self, weights.standardized), args, kwargs)
+        return call_with(self.layer_instance, _changed(self, weights.standardized), args, kwargs)

@@ -44,6 +44,8 @@ def batch_norm(
     dim_in: int | None = None,
     momentum: float | None = _UNSET,
     epsilon: float = 1e-5,
+    init_scale: float | None = None,
+    init_bias: float = 0.0,
     **netdef: Any,
 ) -> Options:
     """The options for `brew.spatial_bn`, the `BatchNormalization` layer and `SpatialBN`.
@@ -51,10 +53,16 @@ def batch_norm(
     `brew` takes the size first and the layer takes the momentum first, so an integer above 1 in
     that place is the size. For a single channel, write `dim_in=1`. The default momentum is 0.9.
 
-    The running variance is biased, as in Caffe2's CPU code.
+    `brew`'s `init_scale` is the layer's `scale_init_value`. `num_batches` counts the devices that
+    share statistics, and is ignored: give our layer an `axis_name` for that.
+
+    The running variance is biased, as in Caffe2's CPU code of that version. Its cuDNN code stored
+    the unbiased one, so set `unbiased=True` to go on training a model that ran on a GPU.
     """
     where = "porting.caffe2.batch_norm"
-    _options.check_names(where, netdef, _NO_EFFECT)
+    _options.check_names(where, netdef, (*_NO_EFFECT, "num_batches"))
+    if init_scale is not None and scale_init_value not in (1, init_scale):
+        raise TypeError(f"{where}: init_scale and scale_init_value mean the same. Pass only one.")
     _options.count_axes(where, "dim_in", dim_in)
     if size_or_momentum is not _UNSET:
         is_size = isinstance(size_or_momentum, numbers.Integral) and int(size_or_momentum) > 1
@@ -67,7 +75,8 @@ def batch_norm(
     if momentum is not None:
         momentum = check_scalar(where, "momentum", momentum, 0, 1)
     options = {"momentum": momentum, "epsilon": epsilon, "unbiased": False}
-    return options | _layout(where, order) | _options.module_options(scale=scale_init_value)
+    scale = scale_init_value if init_scale is None else init_scale
+    return options | _layout(where, order) | _options.module_options(scale=scale, bias=init_bias)
 
 
 def layer_norm(

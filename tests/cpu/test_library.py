@@ -189,3 +189,20 @@ def test_more_than_two_to_the_31_values(name, kernels):
         function = jax.jit(function)
         last = np.asarray(function(x))[-1:].copy()
         assert_close(last, function(block))
+
+
+def test_the_kernels_make_no_call_that_systemd_forbids():
+    libraries = list(library._folder().glob("kernels_*.so"))
+    assert libraries and not any(b"mincore" in path.read_bytes() for path in libraries)
+
+
+def test_the_reason_for_missing_kernels_is_the_real_one(tmp_path, monkeypatch):
+    def no_cpu(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    monkeypatch.setattr(jax, "local_devices", no_cpu)
+    problem = library._load.__wrapped__().problem
+    assert "JAX_PLATFORMS" in problem and "reinstall" not in problem
+    (tmp_path / "build_failure.txt").write_text("MSVC 19 lacks the vector extensions")
+    monkeypatch.setattr(library, "_folder", lambda: tmp_path)
+    assert "not built: MSVC 19 lacks" in library._load.__wrapped__().problem

@@ -101,3 +101,68 @@ def test_nnx_trains_the_layer_and_the_scale(name):
     assert losses[-1] < 0.9 * losses[0]
     moved = jax.tree.leaves(jax.tree.map(lambda a, b: np.any(a != b), snapshot(wrapper), before))
     assert moved == [True] * (4 if name == "SpectralNorm" else 3)
+
+
+@pytest.mark.parametrize("model", ["warm-up", "attention"])
+def test_spectral_norm_trains_parameters_that_start_at_zero(model):
+    layer, optimizer = {
+        "warm-up": (
+            nn.Dense(16, kernel_init=nn.initializers.zeros),
+            optax.adam(optax.linear_schedule(0, 1e-3, 10_000)),
+        ),
+        "attention": (nn.MultiHeadDotProductAttention(2), optax.sgd(0.01)),
+    }[model]
+    wrapper = jaxnorm.linen.SpectralNorm(layer)
+    variables = jax.jit(lambda: wrapper.init(KEY, X, update_stats=False))()
+
+    def loss(params, stats):
+        y, stats = wrapper.apply(
+            {"params": params, **stats}, X, update_stats=True, mutable="batch_stats"
+        )
+        return jnp.mean((y - X[::-1]) ** 2), stats
+
+    def step(state, _):
+        params, stats, moments = state
+        (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(params, stats)
+        updates, moments = optimizer.update(grads, moments)
+        return (optax.apply_updates(params, updates), stats, moments), value
+
+    params = variables.pop("params")
+    _, losses = jax.lax.scan(step, (params, variables, optimizer.init(params)), length=20)
+    assert np.all(losses < 5), losses
+
+
+class Counting(nnx.Linear):
+    def __init__(self):
+        super().__init__(16, 3, rngs=nnx.Rngs(0))
+        self.calls, self.sizes, self.fresh = 0, [], True
+
+    def __call__(self, x):
+        self.calls += 1
+        self.sizes.append(len(x))
+        self.sow(nnx.Intermediate, "total", x.sum())
+        if self.calls == 2:
+            del self.fresh
+        return super().__call__(x)
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapped_layer_keeps_its_assignments(name):
+    layer = Counting()
+    wrapper = getattr(jaxnorm.nnx, name)(layer, rngs=nnx.Rngs(1))
+    wrapper(X), wrapper(X)
+    assert (layer.calls, layer.sizes, len(layer.total.get_value())) == (2, [4, 4], 2)
+    assert not hasattr(layer, "fresh")
+    assert_close(layer.kernel[...], Counting().kernel[...], 0)
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_that_changes_nothing_warns(name):
+    call = {"update_stats": False} if name == "SpectralNorm" else {}
+    with pytest.warns(UserWarning, match=f"{name} changes nothing.*scale"):
+        wrapper = getattr(jaxnorm.linen, name)(nn.RMSNorm())
+        jax.eval_shape(lambda: wrapper.init(KEY, X, **call))
+    with pytest.warns(UserWarning, match=f"{name} changes nothing.*scale"):
+        getattr(jaxnorm.nnx, name)(nnx.RMSNorm(3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))

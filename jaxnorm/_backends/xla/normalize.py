@@ -47,7 +47,7 @@ def _z(
 ) -> Array:
     z = _scaled(h, scale)
     z = z if bias is None else z + bias
-    return z if skip is None else z + widen(clean_padding(skip, mask), z.dtype)
+    return z if skip is None else z + clean_padding(widen(skip, z.dtype), mask)
 
 
 def _dz(spec: Spec, z: Array, dy: Array) -> Array:

@@ -53,8 +53,9 @@ def _first_stage(shape: Shape, axes: Axes) -> tuple[int, int] | None:
     for axis in reversed(axes):
         if not isinstance(shape[axis], int) or shape[axis] == 0:
             break
-        # Where the axis allows, runs come in multiples of 8, so that a mesh can still split it.
-        for runs in (*(math.gcd(shape[axis], 2**n) for n in range(16, 2, -1)), 1):
+        # Where the axis allows, a mesh that can split it can still split the runs.
+        devices = math.lcm(24, jax.device_count())
+        for runs in (*(math.gcd(shape[axis], devices * 2**n) for n in range(13, -1, -1)), 1):
             candidate = later * shape[axis] // runs
             if length >= _STAGE_LENGTH and candidate > longest:
                 return best

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._backends.spec import working_dtype
+from jaxnorm._backends.spec import Axes, working_dtype
 
 # Squares below the smallest normal number are flushed to zero. A sum this many times larger is
 # still right to 2**-12.
@@ -39,9 +39,21 @@ def clean_padding(x: Array, mask: Array | None) -> Array:
     return x if mask is None else jnp.where(is_kept(x, mask), x, jnp.zeros((), x.dtype))
 
 
-def clean_overflow(y: Array, mask: Array | None) -> Array:
-    """Zeroes padding that was harmless in `x`, but that normalizes to more than float16 holds."""
-    return clean_padding(y, mask) if y.dtype == jnp.float16 else y
+def clean_overflow(y: Array, mask: Array | None, *sources: Any) -> Array:
+    """Zeroes padding that was harmless in the dtypes `sources`, but that overflows that of `y`."""
+    is_narrow = y.dtype == jnp.float16 or working_dtype(y.dtype, *sources) != working_dtype(y.dtype)
+    return clean_padding(y, mask) if is_narrow else y
+
+
+def magnitude(x: Array, axes: Axes | None = None, least: float = 0.0) -> Array:
+    """A power of two near the largest of the values and `least`, or 1 if that is 0.
+
+    Dividing by it rounds nothing. It carries no gradient.
+    """
+    bits = jnp.finfo(x.dtype)
+    peak = jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=axes is not None, initial=least)
+    peak = jnp.where(peak >= bits.tiny, jnp.minimum(peak, 1 / bits.tiny / 4), 1)
+    return lax.reduce_precision(peak, bits.nexp, mantissa_bits=0)
 
 
 def unless_flushed(squares: Array, offset: Any) -> Array:

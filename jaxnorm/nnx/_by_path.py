@@ -1,0 +1,32 @@
+"""Where a wrapper keeps its own variables for each parameter of the layer that it wraps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+Path = tuple[Any, ...]
+
+
+class ByPath(nnx.Dict):
+    """Its keys are paths written out, as in `"('kernel',)"`, and it takes the tuples too.
+
+    Flax's wrappers use the tuples as keys. Orbax and msgpack write those out in just this way, and
+    `nnx.update` would not know them again in what is read back.
+    """
+
+    def __init__(self, variables: Mapping[Path, Any]) -> None:
+        super().__init__({str(path): variable for path, variable in variables.items()})
+
+    def __getitem__(self, path: Path | str) -> Any:
+        return super().__getitem__(str(path))
+
+    def __setitem__(self, path: Path | str, variable: Any) -> None:
+        super().__setitem__(str(path), variable)
+
+    # `nnx.update` calls this for a key that we lack. If it stops doing so, Flax raises on a tuple.
+    def _graph_node_set_key(self, key: Any, value: Any) -> None:
+        if isinstance(key, tuple):
+            nnx.update(self, {str(key): value})
+        else:
+            super()._graph_node_set_key(key, value)

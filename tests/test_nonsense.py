@@ -1,0 +1,64 @@
+"""Arguments that would give a wrong or a meaningless number get an error, or else a warning."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import assert_close
+
+import jaxnorm
+import jaxnorm.linen
+import jaxnorm.nnx
+from jaxnorm import porting
+
+X, MOMENTS = jnp.array([[1.0], [3.0]]), jaxnorm.init_moments(np.zeros(1, "float32"))
+
+
+def test_large_integers_do_not_wrap():
+    x = np.array([[5_000_000_000], [7_000_000_000]])
+    layer = jaxnorm.nnx.RunningNorm(1, rngs=nnx.Rngs(0))
+    assert_close(layer(x), np.array([[-1.0], [1.0]]))
+    moments = jaxnorm.update_moments(MOMENTS, x)
+    assert_close(moments.mean, np.array([6e9]))
+    assert_close(jaxnorm.standardize(x, moments), np.array([[-1.0], [1.0]]))
+
+
+def test_weights_are_no_mask_for_moments():
+    with pytest.raises(ValueError, match="weights are not supported"):
+        jaxnorm.update_moments(MOMENTS, X, mask=np.array([3, 1]))
+    with pytest.raises(ValueError, match="weights are not supported"):
+        jaxnorm.nnx.RunningNorm(1, rngs=nnx.Rngs(0))(X, mask=np.array([[3], [1]]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda **k: jaxnorm.layer_norm(X, **k),
+        lambda **k: jaxnorm.l2_normalize(X, **k),
+        lambda **k: jaxnorm.spectral_norm(X, X[0], **k),
+        lambda **k: jaxnorm.standardize(X, MOMENTS, **k),
+    ],
+)
+def test_an_infinite_epsilon(call):
+    with pytest.raises(ValueError, match="epsilon is inf"):
+        call(epsilon=np.inf)
+
+
+def test_options_that_have_no_sensible_effect_warn():
+    with pytest.warns(UserWarning, match="names no axis"):
+        jaxnorm.l2_normalize(X, axis=())
+    with pytest.warns(UserWarning, match="no effect without an axis_name"):
+        jaxnorm.layer_norm(X, axis_index_groups=[[0]])
+    # While it initializes, a module drops its axis name, and that is no cause for a warning.
+    for layer in (jaxnorm.linen.LayerNorm, jaxnorm.linen.BatchNorm):
+        options = {"use_running_average": False} if layer is jaxnorm.linen.BatchNorm else {}
+        layer = layer(axis_name="i", axis_index_groups=[[0]], **options)
+        jax.eval_shape(layer.init, jax.random.key(0), X)
+
+
+def test_caffe2s_helper_has_names_of_its_own():
+    options = porting.caffe2.batch_norm(8, init_scale=0.5, init_bias=2.0, num_batches=1)
+    assert (options["scale_init"], options["bias_init"]) == (0.5, 2.0)
+    with pytest.raises(TypeError, match="only one"):
+        porting.caffe2.batch_norm(8, init_scale=0.5, scale_init_value=2.0)
