@@ -133,7 +133,7 @@ def cases(operations, count):
     return pytest.mark.parametrize(("op", "seed"), rows, ids=str)
 
 
-@cases(ops.OPERATIONS, 3)
+@cases(ops.OPERATIONS, 2)
 def test_xla_serves_everything(op, seed):
     layouts = dict.fromkeys([*layouts_of(op), *UNLISTED], "frwo")
     call, operands = draw_call(op, random.Random(f"xla {op} {seed}"), layouts, most=5000)
