@@ -61,6 +61,16 @@ def test_rows(seed, shape, dtype, out, center):
     check(with_grads(layer, dy, x, *params), expected[: 2 + len(params)], dy, x, *params)
 
 
+@pytest.mark.parametrize("shape", [(3, 70_001), (70, 5000)], ids=str)
+def test_long_rows_that_start_with_an_outlier(shape):
+    """They are summed in strips, and a second time about their mean."""
+    x, scale, bias, dy = arrays(0, shape, 1, "float32", "float32")
+    x = x.at[:, 0].set(1e4)
+    expected = reference.normalize(x, scale, bias, dy, [1], [1], EPSILON)
+    actual = with_grads(partial(jaxnorm.layer_norm, epsilon=EPSILON), dy, x, scale, bias)
+    check(actual, expected, dy, x, scale, bias)
+
+
 @cases(2, (1100, 257), count=14)
 def test_residual(seed, shape, dtype, out):
     axis, center = int(seed % 5 != 0), seed % 3 != 0

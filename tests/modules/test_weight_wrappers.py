@@ -128,8 +128,11 @@ def test_spectral_norm_trains_parameters_that_start_at_zero(model):
         return (optax.apply_updates(params, updates), stats, moments), value
 
     params = variables.pop("params")
-    _, losses = jax.lax.scan(step, (params, variables, optimizer.init(params)), length=20)
+    (params, *_), losses = jax.lax.scan(
+        step, (params, variables, optimizer.init(params)), length=20
+    )
     assert np.all(losses < 5), losses
+    assert all(np.abs(p).max() < 1e6 for p in jax.tree.leaves(params))
 
 
 class Counting(nnx.Linear):

@@ -232,3 +232,16 @@ def test_ambiguous_numbers(file, prefix, arguments, message):
 def test_a_name_is_not_mistaken_for_another_layers_path(flat):
     with pytest.raises(KeyError, match="Pass a whole path"):
         porting.keras.variables(flat, "batch_normalization_1")
+
+
+@pytest.mark.parametrize(
+    ("port", "kind"),
+    [
+        ("batch_norm", "BatchNormalization"),
+        ("layer_norm", "LayerNormalization"),
+        ("rms_norm", "RMSNormalization"),
+        ("group_norm", "GroupNormalization"),
+    ],
+)
+def test_the_default_epsilon_is_that_of_keras(port, kind):
+    assert getattr(porting.keras, port)()["epsilon"] == getattr(layers, kind)().epsilon
