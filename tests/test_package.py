@@ -25,6 +25,7 @@ ALLOWED = {
     "_modules": BELOW_MODULES | {"flax"},
     "linen": BELOW_MODULES | {"flax", "_modules"},
     "nnx": BELOW_MODULES | {"flax", "_modules"},
+    "equinox": BELOW_MODULES,
 }
 
 
@@ -50,7 +51,7 @@ def test_imports_run_one_way(part):
                 assert target in ALLOWED[part] | {part} | bridged, f"{path} imports {target}"
             elif package in ("flax", "jax"):
                 assert package == "jax" or "flax" in ALLOWED[part], f"{path} imports Flax"
-            else:
+            elif (package, part) != ("equinox", "equinox"):
                 assert package in {"numpy", *sys.stdlib_module_names}, f"{path} imports {package}"
 
 
@@ -126,7 +127,7 @@ def test_linen_needs_no_nnx():
 def test_importing_starts_no_backend_and_no_flax():
     script = """
 import sys, jax, jaxnorm, jaxnorm.porting
-assert not {"flax", "torch", "jax.experimental.pallas"} & sys.modules.keys()
+assert not {"flax", "equinox", "torch", "jax.experimental.pallas"} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     subprocess.run([sys.executable, "-c", script], check=True)

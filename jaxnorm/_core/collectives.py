@@ -7,6 +7,7 @@ pools the rows that concern it.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._core.meshes import vary_together
-from jaxnorm._core.moments import Moments, pool
+from jaxnorm._core.moments import Moments, pool, pool_by
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,15 @@ class Sync:
         """Whether every shard normalizes with the same statistics."""
         return self.pieces is None and len(self.groups) == 1
 
-    def spans_devices(self) -> bool:
-        """Whether the axes are all those of `shard_map` or `pmap`, rather than of `vmap`."""
-        return set(self.axis_name) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    def vmap_axes(self) -> tuple[Hashable, ...]:
+        """The axes that are those of a `vmap`, rather than of `shard_map` or `pmap`."""
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        return tuple(name for name in self.axis_name if name not in manual)
+
+    def without(self, *names: Hashable) -> "Sync | None":
+        """What is left of a uniform exchange once it has been made along these axes."""
+        rest = tuple(name for name in self.axis_name if name not in names)
+        return Sync(rest, (tuple(range(lax.axis_size(rest))),)) if rest else None
 
 
 def _table(sync: Sync, values: Array) -> Array:
@@ -44,7 +51,7 @@ def _table(sync: Sync, values: Array) -> Array:
 
     A group that is shorter than the longest is filled up with rows of zeros.
     """
-    if len(sync.groups) > 1 and sync.spans_devices():
+    if len(sync.groups) > 1 and not sync.vmap_axes():
         return _gather_in_groups(sync, values)
     shards, index = lax.axis_size(sync.axis_name), lax.axis_index(sync.axis_name)
     own_row = (jnp.arange(shards, dtype=index.dtype) == index).reshape(-1, *[1] * values.ndim)
@@ -92,6 +99,9 @@ def _by_ghost(sync: Sync, table: Array) -> Array:
 
 def merge_moments(sync: Sync, local: Moments) -> tuple[Moments, Moments]:
     """The moments of the whole group, and those among them that normalize this shard."""
+    if sync.is_uniform and (names := sync.vmap_axes()):  # its sums are free, and a table is not
+        local, rest = pool_by(local, partial(lax.psum, axis_name=names)), sync.without(*names)
+        return (local, local) if rest is None else merge_moments(rest, local)
     table = _table(sync, jnp.stack([part.astype(local.mean.dtype) for part in local], axis=-1))
     table = table if sync.pieces is None else _by_ghost(sync, table)
     size, mean, var = jnp.unstack(table, axis=-1)

@@ -23,6 +23,7 @@ from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.primitive import run
 from jaxnorm._core.routing import Route, expects_cpu_kernel
+from jaxnorm._core.vmap_axes import wait_for_vmap
 
 # What renorm's correction reads. No backend sees these, and the paper gives them no gradient.
 _RENORM_INPUTS = ("running_mean", "running_var", "rmax", "dmax")
@@ -195,6 +196,8 @@ def _differentiable(plan: Plan, inputs: Arrays) -> Arrays:
         call = ops.Call(ops.FORWARD, plan.spec, inputs, _forward_results(inputs))
         return run(plan.route, call, _fused_jvp)
     total, inputs = _add_first(plan, inputs)
+    if plan.sync and plan.sync.vmap_axes():
+        return wait_for_vmap(plan, inputs, _differentiable) | {"total": total}
     # Where shards get different statistics, even a replicated x has a gradient that varies.
     index = lax.axis_index(plan.sync.axis_name) if plan.sync and not plan.sync.is_uniform else None
     inputs, _ = vary_together((inputs, index))

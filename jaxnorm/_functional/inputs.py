@@ -21,6 +21,7 @@ def plan_call(
     epsilon: ArrayLike,
     center: bool = True,
     evaluating: bool = False,
+    ghosts: bool = False,
     mask: ArrayLike | None = None,
     skip: ArrayLike | None = None,
     activation: Activation | None = None,
@@ -52,10 +53,12 @@ def plan_call(
     elif "epsilon" in arrays or jnp.iscomplexobj(check.x):
         route = replace(route, requested="autodiff")
         reason = "the hand-derived gradient is for real input and a constant epsilon"
-    elif sync and not sync.spans_devices():
+    elif sync and sync.vmap_axes() and route.wants_kernels and sync.is_uniform and not ghosts:
+        route = replace(route, mapped=True)
+    elif sync and sync.vmap_axes():
         # JAX may trace a custom rule after vmap has returned, when its axis has no name.
         route = replace(route, requested="autodiff")
-        reason = "the hand-derived gradient cannot use the axis name of a vmap"
+        reason = "the hand-derived gradient cannot use the axis name of a vmap here"
     return Plan(route, spec, sync), {"x": mark(check.x, route, reason), **arrays}
 
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxnorm._backends.spec import Axes, working_dtype
 from jaxnorm._core.checks import Checker, check_dtype, check_integers, is_concrete
 from jaxnorm._core.meshes import on_all_features
-from jaxnorm._core.moments import Moments, pool, weighted_mean
+from jaxnorm._core.moments import Moments, along, pool, weighted_mean
 
 
 class RunningStats(NamedTuple):
@@ -73,23 +73,24 @@ def _bessel(size: Array, unbiased: bool) -> Array | float:
     return jnp.maximum(size, 1) / jnp.maximum(size - 1, 1) if unbiased else 1.0
 
 
-def _blend(
+def blend(before: Array, batch: Array, rate: Array | float) -> Array:
+    """`before`, moved towards `batch` by the share `rate`."""
+    weight = jnp.asarray(rate).astype(batch.dtype)
+    # A first fine-tuning step replaces the state, even one that holds NaN. Later ones add a
+    # difference, so the rounding of the weight cannot make a steady value drift.
+    return jnp.where(weight == 1, batch, before + (batch - before) * weight)
+
+
+def _moving_average(
     old: RunningStats, ghosts: Moments, rate: Array | float | None, unbiased: bool
 ) -> tuple[Array, Array]:
     mean, var = ghosts.mean, ghosts.var * _bessel(ghosts.size, unbiased)
     if mean.shape[0] == 1:
         mean, var = mean[0], var[0]
     else:
-        mean, var = (weighted_mean(values, ghosts.size, axis=0) for values in (mean, var))
+        mean, var = (weighted_mean(values, ghosts.size, along(0))[0] for values in (mean, var))
     rate = 1 / (old.count.astype(var.dtype) + 1) if rate is None else rate
-
-    def blend(before: Array, batch: Array) -> Array:
-        weight = jnp.asarray(rate).astype(batch.dtype)
-        # A first fine-tuning step replaces the state, even one that holds NaN. Later ones add a
-        # difference, so the rounding of the weight cannot make a steady value drift.
-        return jnp.where(weight == 1, batch, before + (batch - before) * weight)
-
-    return blend(old.mean, mean), blend(old.var, var)
+    return blend(old.mean, mean, rate), blend(old.var, var, rate)
 
 
 def _pool(old: RunningStats, ghosts: Moments, unbiased: bool) -> tuple[Array, Array]:
@@ -161,7 +162,7 @@ def absorb(
     if pooled:
         mean, var = _pool(old, ghosts, unbiased)
     else:
-        mean, var = _blend(old, ghosts, rate, unbiased)
+        mean, var = _moving_average(old, ghosts, rate, unbiased)
     mean, var = mean.astype(stats.mean.dtype), var.astype(stats.var.dtype)
     overflows = (size > 0) & _finite(old.mean, old.var) & ~_finite(mean, var)
     is_sound = jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])
