@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import jaxprs_in_params, primitives
 from jax.tree_util import Partial
 
@@ -13,6 +12,7 @@ from jaxnorm._backends.operations import FORWARD, LRN_FORWARD, MOMENTS
 from jaxnorm._core import routing
 from jaxnorm._core.primitive import call_key, operation_p
 from jaxnorm._core.routing import BackendChoice
+from jaxnorm._core.trees import split_arrays
 
 _FIRST = (FORWARD, MOMENTS, LRN_FORWARD)  # the operations that a layer starts with
 
@@ -52,14 +52,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     """
     if inspect.ismethod(function):
         function = Partial(function.__func__, function.__self__)
-    leaves, tree = jax.tree.flatten((function, args, kwargs))
-    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+    arrays, rebuild = split_arrays((function, args, kwargs))
 
-    def call(arrays: dict[int, Any]) -> Any:
-        function, args, kwargs = jax.tree.unflatten(
-            tree, (dict(enumerate(leaves)) | arrays).values()
-        )
+    def call(arrays: list[Any]) -> Any:
+        function, args, kwargs = rebuild(arrays)
         results = jax.tree.leaves(function(*args, **kwargs))
         return [result for result in results if isinstance(result, jax.Array)]
 

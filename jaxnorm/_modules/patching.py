@@ -16,25 +16,43 @@ Adapter = Callable[..., Any]
 Adapters = tuple[tuple[type, Adapter], ...]  # hashable, since it is part of cache keys
 
 
-def check_adapters(adapters: Mapping[Any, Adapter] | None) -> Adapters:
+def check_model(function: str, model: Any, api: str) -> None:
+    """Raises unless `model` is a module of `api`, which is "linen" or "nnx"."""
+    bases = {"linen": nn.Module} | ({"nnx": nnx.Module} if (nnx := loaded_nnx()) else {})
+    if isinstance(model, bases[api]):
+        return
+    other = "nnx" if api == "linen" else "linen"
+    fix = f"For {'an NNX' if other == 'nnx' else 'a linen'} model, use jaxnorm.{other}.{function}."
+    is_holder = not isinstance(model, (type, *bases.values()))
+    for name, value in getattr(model, "__dict__", {}).items() if is_holder else ():
+        for held in (key for key, base in bases.items() if isinstance(value, base)):
+            call = f"jaxnorm.{held}.{function}(model.{name}"
+            line = f"model.{name} = {call})" if function == "patch" else f"{call}, ...)"
+            fix = f"A {type(model).__name__} only holds a module. Write: {line}"
+    raise TypeError(
+        f"{function}: model is {model!r:.80}, but must be an instance of flax.{api}.Module. {fix}"
+    )
+
+
+def check_adapters(function: str, adapters: Mapping[Any, Adapter] | None) -> Adapters:
     if adapters is None:
         return ()
     if not isinstance(adapters, Mapping):
         raise TypeError(
-            f"patch: adapters is a {type(adapters).__name__}, but must map classes to functions, "
-            "as in {MyNorm: lambda layer, x: ...}."
+            f"{function}: adapters is a {type(adapters).__name__}, but must map classes to "
+            "functions, as in {MyNorm: lambda layer, x: ...}."
         )
     modules = (nn.Module, nnx.Module) if (nnx := loaded_nnx()) else nn.Module
     for cls, adapter in adapters.items():
         if not (isinstance(cls, type) and issubclass(cls, modules) and _has_call(cls)):
             raise TypeError(
-                f"patch: adapters has the key {cls!r}, but each must be a linen or NNX module "
+                f"{function}: adapters has the key {cls!r}, but each must be a linen or NNX module "
                 "class with a __call__."
             )
         if not (callable(adapter) and isinstance(adapter, Hashable)):
             raise TypeError(
-                f"patch: the adapter for {cls.__name__} is {adapter!r}, but must be a hashable "
-                "function of the layer and the arguments of its call."
+                f"{function}: the adapter for {cls.__name__} is {adapter!r}, but must be a "
+                "hashable function of the layer and the arguments of its call."
             )
     return tuple(adapters.items())
 
@@ -59,19 +77,23 @@ def added_options(flax: Any, ours: Any) -> frozenset[str]:
     return frozenset(inspect.signature(ours.__init__).parameters).difference(theirs)
 
 
-def can_serve(layer: Any, reserved: Iterable[str], rank: int | None = None) -> bool:
-    """Whether our code takes the options of this layer of Flax's, and means the same by them.
+def why_not_served(layer: Any, reserved: Iterable[str], rank: int | None = None) -> str | None:
+    """`None` if our code takes the options of this layer of Flax's, and means the same by them.
 
     `reserved` are the attributes that only our code reads. `rank` is the input's, if known.
     """
-    axes = (getattr(layer, name, None) for name in ("axis", "feature_axes", "reduction_axes"))
-    return (
-        not any(hasattr(layer, name) for name in reserved)
-        and _is_between(layer.epsilon, 0, sys.float_info.max)
-        and _is_between(getattr(layer, "momentum", 0), 0, 1)
-        and getattr(layer, "force_float32_reductions", True)
-        and all(_are_distinct(value, rank) for value in axes)
-    )
+    if taken := sorted(name for name in reserved if hasattr(layer, name)):
+        return f"jaxnorm would read its attribute {taken[0]} as an option"
+    if not _is_between(layer.epsilon, 0, sys.float_info.max):
+        return "its epsilon is not a plain number from 0 up"
+    if not _is_between(getattr(layer, "momentum", 0), 0, 1):
+        return "its momentum is not a plain number from 0 to 1"
+    if not getattr(layer, "force_float32_reductions", True):
+        return "it has force_float32_reductions=False"
+    for name in ("axis", "feature_axes", "reduction_axes"):
+        if not _are_distinct(getattr(layer, name, None), rank):
+            return f"its {name} is empty, or may name an axis twice"
+    return None
 
 
 def _is_between(value: Any, low: float, high: float) -> bool:
@@ -91,6 +113,6 @@ def _are_distinct(axes: Any, rank: int | None) -> bool:
 def warn_of_nothing(model: Any, stacklevel: int) -> None:
     warnings.warn(
         f"patch: {type(model).__name__} has no norm that jaxnorm can run, so nothing changes. For "
-        "a hand-written norm, or a subclass with its own call, pass adapters={TheClass: function}.",
+        "hand-written norms, pass adapters=audit(...).adapters, or adapters={TheClass: function}.",
         stacklevel=stacklevel + 1,
     )

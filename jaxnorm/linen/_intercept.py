@@ -2,19 +2,27 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
 from flax import linen as nn
 
+from jaxnorm._modules.audit.recognition import is_reading
 from jaxnorm._modules.bridges import converting, is_bridge_call
-from jaxnorm._modules.patching import Adapters, added_options, can_serve, closest, merge_adapters
+from jaxnorm._modules.patching import (
+    Adapters,
+    added_options,
+    closest,
+    merge_adapters,
+    why_not_served,
+)
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._bridge import patch_nnx
+from jaxnorm.linen._recognized import run_in_place_of, run_recognized
 from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 _OURS: dict[type, Any] = {
@@ -62,6 +70,8 @@ def _record(*classes: type) -> None:
 
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
+    if is_reading.get():
+        return method(*args, **kwargs)
     if is_bridge_call(context):
         with converting(layer, _patch_bridged):
             return method(*args, **kwargs)
@@ -91,19 +101,29 @@ def _patch_bridged(model: Any) -> Any:
 
 def _replacement(layer: nn.Module, method: Any, x: Any) -> Callable[..., Any] | None:
     """What to run in place of an intercepted method, if anything."""
-    running = inspect.unwrap(method)
-
-    def same_call(base: type) -> bool:
-        # Unwrapping sees through the subclasses that lifted transforms and `patch` make.
-        return running is inspect.unwrap(base.__call__) is inspect.unwrap(type(layer).__call__)
-
+    if inspect.unwrap(method) is not inspect.unwrap(type(layer).__call__):
+        return None
     adapters = dict(_adapters.value)
-    if adapted := closest(type(layer), adapters, same_call):
-        return adapters[adapted]
-    flax = closest(type(layer), _OURS, same_call)
-    if flax and can_serve(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None)):
-        return _our_call(flax)
-    return None
+    if adapted := base_among(layer, adapters):
+        adapter = adapters[adapted]
+        return partial(run_in_place_of, method) if adapter is run_recognized else adapter
+    flax = flax_base(layer)
+    return _our_call(flax) if flax and not why_kept(layer, flax, x) else None
+
+
+def base_among(layer: nn.Module, table: Mapping[type, Any]) -> type | None:
+    """The nearest of the layer's classes in `table`, if the layer has that one's call."""
+    # Unwrapping sees through the subclasses that lifted transforms and `patch` make.
+    call = inspect.unwrap(type(layer).__call__)
+    return closest(type(layer), table, lambda base: inspect.unwrap(base.__call__) is call)
+
+
+def flax_base(layer: nn.Module) -> type | None:
+    return base_among(layer, _OURS)
+
+
+def why_kept(layer: nn.Module, flax: type, x: Any) -> str | None:
+    return why_not_served(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None))
 
 
 class _View:

@@ -18,6 +18,7 @@ from jaxnorm._modules.patching import (
     Adapter,
     Adapters,
     check_adapters,
+    check_model,
     merge_adapters,
     warn_of_nothing,
 )
@@ -45,7 +46,8 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
     Args:
         model: The model.
         adapters: Maps a hand-written class to a function that replaces its `__call__`. The
-            function gets the bound layer and then the arguments of the call.
+            function gets the bound layer and then the arguments of the call. `audit` checks
+            adapters, and makes them for hand-written layer and RMS norms.
 
     Example:
         ```python
@@ -58,12 +60,8 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
         assert len(jaxnorm.explain(patch(model).apply, variables, x)) == 1
         ```
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"patch: model is {model!r:.80}, but must be an instance of flax.linen.Module. For an "
-            "NNX model, use jaxnorm.nnx.patch."
-        )
-    result = patched(model, check_adapters(adapters))
+    check_model("patch", model, "linen")
+    result = patched(model, check_adapters("patch", adapters))
     vars(result)[_UNCHECKED] = True
     return result
 
@@ -85,8 +83,13 @@ def _blank(cls: type, adapters: Adapters) -> Any:
     return object.__new__(_patched_class(cls, adapters))
 
 
+def origin(cls: type) -> tuple[type, Adapters]:
+    """The class that `cls` was patched from, and with which adapters, or else itself."""
+    return vars(cls).get(_ORIGIN, (cls, ()))
+
+
 def _patched_class(cls: type, adapters: Adapters) -> type:
-    original, earlier = vars(cls).get(_ORIGIN, (cls, ()))
+    original, earlier = origin(cls)
     return _subclass(original, merge_adapters(earlier, adapters))
 
 

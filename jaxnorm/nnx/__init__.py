@@ -1,5 +1,7 @@
 """Normalization layers for `flax.nnx`. Those that Flax has are drop-ins for Flax's."""
 
+from jaxnorm._modules.audit.report import Audit
+from jaxnorm.nnx._audit import audit
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._patch import patch
@@ -10,6 +12,7 @@ from jaxnorm.nnx._store import FinetuneCount
 from jaxnorm.nnx._weights import SpectralNorm, WeightNorm, WeightStandardization
 
 __all__ = [
+    "Audit",
     "BatchNorm",
     "BatchRenorm",
     "FinetuneCount",
@@ -22,6 +25,7 @@ __all__ = [
     "SpectralNorm",
     "WeightNorm",
     "WeightStandardization",
+    "audit",
     "param_labels",
     "patch",
     "recalibrate",

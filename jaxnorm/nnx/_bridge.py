@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxnorm._modules.audit.sites import Survey
 from jaxnorm._modules.patching import Adapters
 
 
@@ -9,3 +10,9 @@ def patch_linen(model: Any, adapters: Adapters) -> Any:
     from jaxnorm.linen._patch import patched  # late, since bridges run both ways
 
     return patched(model, adapters)
+
+
+def watching_linen(survey: Survey) -> Any:
+    from jaxnorm.linen._audit import watching
+
+    return watching(survey)

@@ -12,10 +12,11 @@ from jaxnorm._modules.patching import (
     Adapter,
     Adapters,
     added_options,
-    can_serve,
     check_adapters,
+    check_model,
     closest,
     warn_of_nothing,
+    why_not_served,
 )
 from jaxnorm.nnx._batch import BatchNorm
 from jaxnorm.nnx._bridge import patch_linen
@@ -52,7 +53,8 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
     Args:
         model: The model.
         adapters: Maps a hand-written class to a function that replaces its `__call__`. The
-            function gets the layer and then the arguments of the call.
+            function gets the layer and then the arguments of the call. `audit` checks
+            adapters, and makes them for hand-written layer and RMS norms.
 
     Example:
         ```python
@@ -65,12 +67,8 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
         assert len(jaxnorm.explain(patch(model), jnp.ones((2, 3)))) == 1
         ```
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"patch: model is {model!r:.80}, but must be an instance of flax.nnx.Module. For a "
-            "linen model, use jaxnorm.linen.patch."
-        )
-    result, found = patched(model, check_adapters(adapters))
+    check_model("patch", model, "nnx")
+    result, found = patched(model, check_adapters("patch", adapters))
     if not found:
         warn_of_nothing(model, stacklevel=2)
     return result
@@ -89,25 +87,35 @@ def patched(model: Any, adapters: Adapters) -> tuple[Any, bool]:
     return model, any(isinstance(layer, kinds) or _ORIGIN in vars(type(layer)) for layer in layers)
 
 
+def origin(cls: type) -> Any:
+    """The class that `cls` was patched from, or else itself."""
+    return vars(cls).get(_ORIGIN, cls)
+
+
+def base_among(layer: Any, table: Mapping[type, Any]) -> type | None:
+    """The nearest of the layer's classes in `table`, if the layer had that one's call."""
+    original = origin(type(layer))
+    return closest(original, table, lambda base: original.__call__ is base.__call__)
+
+
+def flax_base(layer: Any) -> type | None:
+    return base_among(layer, _OURS)
+
+
+def why_kept(layer: Any, flax: type) -> str | None:
+    if flax is nnx.GroupNorm and layer.reduction_axes is not None:
+        return "with reduction_axes, Flax spreads the statistics along another axis than jaxnorm"
+    return why_not_served(layer, [*added_options(flax, _OURS[flax]), *_READ_IF_PRESENT[flax]])
+
+
 def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
-    cls: Any = type(layer)
-    original = vars(cls).get(_ORIGIN, cls)
-
-    def same_call(base: type) -> bool:
-        return original.__call__ is base.__call__
-
-    if adapted := closest(original, adapters, same_call):
+    cls, original = type(layer), origin(type(layer))
+    if adapted := base_among(layer, adapters):
         return _subclass(original, None, adapters[adapted])
-    flax = closest(original, _OURS, same_call)
-    if flax is None or cls is not original or not _can_serve(layer, flax):
+    flax = flax_base(layer)
+    if flax is None or cls is not original or why_kept(layer, flax):
         return cls
     return _OURS[flax] if cls is flax else _subclass(original, _OURS[flax], None)
-
-
-def _can_serve(layer: Any, flax: type) -> bool:
-    if flax is nnx.GroupNorm and layer.reduction_axes is not None:
-        return False  # Flax then spreads the statistics along another axis than we do
-    return can_serve(layer, [*added_options(flax, _OURS[flax]), *_READ_IF_PRESENT[flax]])
 
 
 @cache
