@@ -15,6 +15,7 @@ from jaxnorm._functional.local_response import local_response_norm
 from jaxnorm._functional.running_moments import (
     RunningMoments,
     init_moments,
+    make_moments,
     standardize,
     unstandardize,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "layer_norm",
     "load_kernels",
     "local_response_norm",
+    "make_moments",
     "porting",
     "renorm_schedule",
     "rms_norm",

@@ -114,3 +114,65 @@ def test_the_moments_carry_no_gradient():
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_moments_from_elsewhere_continue_exactly():
+    mean, var, count = np.array([1e4 + 1e-4, 2.0]), np.array([1.0, 0.0]), 2**40 + 1
+    moments = jaxnorm.make_moments({"a": mean, "b": None}, {"a": var, "b": None}, count)
+    assert int(moments.count) + int(moments.count_remainder) == count
+    wide = np.float64(moments.mean["a"]) + np.float64(moments.mean_remainder["a"])
+    np.testing.assert_allclose(wide, mean, rtol=1e-13)
+    fresh = jaxnorm.init_moments({"a": jnp.zeros(2), "b": None})
+    assert jax.tree.map(jax.typeof, moments) == jax.tree.map(jax.typeof, fresh)
+
+    first, second = np.float64(draw(0, (5, 2))), draw(1, (3, 2))
+    start = jax.jit(jaxnorm.make_moments)(first.mean(0), first.var(0), 5)
+    both, after = np.concatenate([first, second]), jax.jit(jaxnorm.update_moments)(start, second)
+    assert_close((after.mean, after.var, after.count), (both.mean(0), both.var(0), 8.0))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (({"a": 0.0}, {"a": -1.0}, 1), r"var\['a'\] is -1.0"),
+        ((np.nan, 1.0, 1), "mean is nan"),
+        ((np.zeros(2), np.ones(3), 1), r"moments.var has shape \(3,\)"),
+        ((0.0, 1.0, np.ones(2)), "moments.count has shape"),
+        ((0.0, 1.0, "many"), "count has dtype"),
+    ],
+)
+def test_bad_moments_from_elsewhere(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxnorm.make_moments(*arguments)
+
+
+def test_without_centring_only_the_deviation_applies():
+    moments, x = jaxnorm.make_moments(10.0, 4.0, 3), jnp.array([-2.0, 100.0])
+    assert_close(jaxnorm.standardize(x, moments, center=False, clip=5), np.array([-1.0, 5.0]))
+    assert_close(jaxnorm.unstandardize(x, moments, center=False), np.array([-4.0, 200.0]))
+
+
+def test_a_part_that_is_left_out_passes_through():
+    rest = {"pixels": jnp.full((7, 2), np.nan), "task": "walk"}
+    batch = {"state": jnp.array([1.0, 5.0]), "rest": rest}
+    moments = jaxnorm.update_moments(jaxnorm.init_moments({"state": 0.0, "rest": None}), batch)
+    result = jaxnorm.standardize(batch, moments)
+    assert result["rest"] is rest
+    assert_close(result["state"], np.array([-1.0, 1.0]))
+
+
+def test_only_the_examples_that_are_not_finite_are_left_out(backend):
+    a, b, mask = np.array(draw(0, (2, 4, 3))), np.array(draw(1, (2, 4))), np.ones((2, 4), bool)
+    a[0, 1, 2], b[1, 3], mask[1, 0] = np.nan, np.inf, False
+    kept = mask & np.isfinite(a).all(-1) & np.isfinite(b)
+
+    @jax.jit
+    def absorb(batch, mask):
+        start = jaxnorm.init_moments([jnp.zeros(3), 0.0])
+        return jaxnorm.update_moments(start, batch, mask=mask, axis_name="i", nonfinite="example")
+
+    moments = jax.vmap(absorb, out_axes=None, axis_name="i")([a, b], mask)
+    expected = [[f(np.float64(leaf[kept]), 0) for leaf in (a, b)] for f in (np.mean, np.var)]
+    assert_close([moments.mean, moments.var, moments.count], [*expected, 5.0])
+    with pytest.raises(ValueError, match="nonfinite is 'row'"):
+        jaxnorm.update_moments(moments, [a, b], nonfinite="row")

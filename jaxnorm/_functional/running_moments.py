@@ -5,17 +5,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape, working_dtype
-from jaxnorm._core.checks import Checker, check_epsilon, check_scalar, without_wrapping
+from jaxnorm._core.checks import (
+    Checker,
+    check_epsilon,
+    check_flag,
+    check_scalar,
+    is_concrete,
+    without_wrapping,
+)
 
 
 class RunningMoments(NamedTuple):
     """The mean and variance of all values seen so far. Every array in it is floating point.
 
     Attributes:
-        mean: A tree like the data, without batch axes, and with `None` for integer leaves.
+        mean: A tree like the data, without batch axes, and with `None` for what is left out.
         var: The biased variance, in the same form.
         count: The number of examples, a scalar. In float32 it is rounded beyond `2**24`.
         mean_remainder: What rounding has left out of `mean`, so that small steps still add up.
@@ -40,8 +49,9 @@ def init_moments(example: Any) -> RunningMoments:
 
     Args:
         example: An array or a pytree of arrays, without batch axes. Only shapes and dtypes are
-            read, so `jax.ShapeDtypeStruct`s will do. Integer and boolean leaves get no moments.
-            The others' are float32, or float64 for float64.
+            read, so `jax.ShapeDtypeStruct`s will do. Integer and boolean leaves get no moments,
+            and nor does any part of the data that has `None` here. The others' moments are
+            float32, or float64 for float64.
 
     Example:
         ```python
@@ -73,6 +83,59 @@ def init_moments(example: Any) -> RunningMoments:
     return RunningMoments(mean, filled(1), count, filled(0), filled(0), count_remainder)
 
 
+def make_moments(mean: Any, var: Any, count: ArrayLike) -> RunningMoments:
+    """Moments from statistics that were gathered elsewhere, such as by Stable-Baselines3 or brax.
+
+    What float32 cannot hold of a float64 value or a large count goes into the remainders.
+
+    Args:
+        mean: An array or a pytree of arrays. `None` leaves a part of the data out.
+        var: The biased variance, in the same form.
+        count: The number of examples that they were taken from. It need not be whole.
+
+    Example:
+        ```python
+        import jax.numpy as jnp, jaxnorm
+
+        moments = jaxnorm.make_moments(jnp.array([1.0]), jnp.array([4.0]), count=1000)
+        assert jnp.allclose(jaxnorm.standardize(jnp.array([5.0]), moments), 2)
+        ```
+    """
+    layer = "make_moments"
+
+    def in_two(name: str, tree: Any, low: float, dtype: Any = None) -> list[Any]:
+        named, structure = jax.tree.flatten_with_path(tree)
+        pairs = [_value_and_remainder(_name(name, path), leaf, low, dtype) for path, leaf in named]
+        return [jax.tree.unflatten(structure, [pair[i] for pair in pairs]) for i in (0, 1)]
+
+    (mean, mean_remainder), (var, var_remainder) = (
+        in_two("mean", mean, -np.inf),
+        in_two("var", var, 0),
+    )
+    dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(mean)))
+    count, count_remainder = _value_and_remainder("count", count, 0, dtype)
+    moments = RunningMoments(mean, var, count, mean_remainder, var_remainder, count_remainder)
+    return check_moments(layer, moments)
+
+
+def _value_and_remainder(name: str, leaf: Any, low: float, dtype: Any) -> tuple[Array, Array]:
+    exact = np.asarray(leaf) if is_concrete(leaf) else leaf
+    if not any(jnp.issubdtype(exact.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(
+            f"make_moments: {name} has dtype {exact.dtype}, but must hold real numbers."
+        )
+    if dtype is None:
+        dtype = jax.dtypes.canonicalize_dtype(np.float64 if exact.itemsize == 8 else np.float32)
+    if not is_concrete(leaf):
+        return exact.astype(dtype), jnp.zeros(exact.shape, dtype)
+    exact = exact.astype(np.float64)
+    if not np.all((exact >= low) & (np.abs(exact) <= np.finfo(dtype).max)):
+        expected = "finite" if low else "finite and not negative"
+        raise ValueError(f"make_moments: {name} is {exact}, but must be {expected}.")
+    value = exact.astype(dtype)
+    return jnp.array(value), jnp.array((exact - value).astype(dtype))
+
+
 def _name(argument: str, path: Any) -> str:
     return argument + jax.tree_util.keystr(path)
 
@@ -80,7 +143,6 @@ def _name(argument: str, path: Any) -> str:
 class Leaf(NamedTuple):
     """A leaf of the data that has moments."""
 
-    position: int  # among all leaves of the data
     check: Checker  # holds it, as floats
     batch_shape: Shape
 
@@ -106,31 +168,37 @@ def check_moments(layer: str, moments: Any) -> RunningMoments:
     return moments
 
 
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
 def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list[Leaf]:
     """The leaves of `data` that have moments, in the order of the leaves of `moments.mean`."""
     structure: Any
-    named, structure = jax.tree.flatten_with_path(data)
+    means, structure = jax.tree.flatten_with_path(moments.mean, _is_none)
     try:
-        means = structure.flatten_up_to(moments.mean)
+        parts = list(zip(means, structure.flatten_up_to(data), strict=True))
     except ValueError:
-        means = None
-    if means is None or not all(isinstance(mean, Array | None) for mean in means):
+        parts = None
+    if parts is None or not jax.tree_util.all_leaves(v for (_, m), v in parts if m is not None):
         raise ValueError(
-            f"{layer}: {argument} has the structure {structure}, but must have that of the example "
-            f"that init_moments was given: {jax.tree.structure(moments.mean)}."
+            f"{layer}: {argument} has the structure {jax.tree.structure(data)}, but must have that "
+            f"of the example that init_moments was given: {jax.tree.structure(moments.mean)}."
         )
+    if moments.mean is None and isinstance(data, Array | np.ndarray | float):
+        dtype = jnp.result_type(data)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"{layer}: {argument} has dtype {dtype}, but has no moments because its example "
+                "was an integer or None. Give init_moments a floating-point example."
+            )
     leaves = []
-    for position, ((path, value), mean) in enumerate(zip(named, means, strict=True)):
-        name = _name(argument, path)
-        x = Checker(layer, 0.0).array(name, value if mean is None else without_wrapping(value))
-        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+    for (path, mean), value in parts:
         if mean is None:
-            if is_inexact:
-                raise TypeError(
-                    f"{layer}: {name} has dtype {x.dtype}, but has no moments because its example "
-                    "was an integer. Give init_moments a floating-point example."
-                )
             continue
+        name = _name(argument, path)
+        x = Checker(layer, 0.0).array(name, without_wrapping(value))
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         check = Checker(layer, x if is_inexact else x.astype(mean.dtype), name)
         batch_rank = x.ndim - mean.ndim
         if batch_rank < 0 or x.shape[batch_rank:] != mean.shape:
@@ -138,7 +206,7 @@ def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list
                 f"{name} has shape {x.shape}, but must end in {mean.shape}, the shape of its "
                 "moments. Batch axes come first, and init_moments takes an example without them."
             )
-        leaves.append(Leaf(position, check, x.shape[:batch_rank]))
+        leaves.append(Leaf(check, x.shape[:batch_rank]))
     return leaves
 
 
@@ -148,8 +216,7 @@ Formula = Callable[[Array, Array, Array], Array]  # of a leaf, its mean and its 
 def _map(layer: str, name: str, data: Any, moments: Any, epsilon: float, formula: Formula) -> Any:
     moments = check_moments(layer, moments)
     epsilon = check_epsilon(layer, epsilon, may_be_traced=True)
-    structure: Any
-    results, structure = jax.tree.flatten(data)
+    results = []
     means, variances = jax.tree.leaves(moments.mean), jax.tree.leaves(moments.var)
     for leaf, mean, var in zip(match(layer, name, data, moments), means, variances, strict=True):
         x = leaf.check.x
@@ -158,21 +225,32 @@ def _map(layer: str, name: str, data: Any, moments: Any, epsilon: float, formula
         with jax.named_scope(layer):
             deviation = jnp.sqrt(var.astype(wide) + jnp.asarray(epsilon, wide))
             y = formula(x.astype(wide), mean.astype(wide), deviation)
-        results[leaf.position] = y.astype(x.dtype)
-    return structure.unflatten(results)
+        results.append(y.astype(x.dtype))
+
+    def pick(mean: Array | None, part: Any) -> Any:
+        return part if mean is None else results.pop(0)
+
+    return jax.tree.map(pick, moments.mean, data, is_leaf=_is_none)
 
 
 def standardize(
-    x: Any, moments: RunningMoments, *, epsilon: float = 1e-8, clip: float | None = None
+    x: Any,
+    moments: RunningMoments,
+    *,
+    epsilon: float = 1e-8,
+    clip: float | None = None,
+    center: bool = True,
 ) -> Any:
     """`(x - mean) / sqrt(var + epsilon)` for each leaf that has moments, in that leaf's dtype.
 
     Args:
-        x: Like the example of `init_moments`, with any leading axes. Leaves whose example was an
-            integer pass through.
+        x: Like the example of `init_moments`, with any leading axes. Parts whose example was an
+            integer or `None` pass through.
         moments: The running moments.
         epsilon: Keeps the divisor from zero.
         clip: If given, results are limited to between `-clip` and `clip`.
+        center: Whether to subtract the mean. `False` only divides by the deviation, which keeps
+            the sign of a reward.
 
     Example:
         ```python
@@ -183,11 +261,12 @@ def standardize(
         assert jnp.allclose(y, jnp.array([1.0, 10.0]))
         ```
     """
+    center = check_flag("standardize", "center", center)
     if clip is not None:
         clip = check_scalar("standardize", "clip", clip, low=0)
 
     def formula(x: Array, mean: Array, deviation: Array) -> Array:
-        y = (x - mean) / deviation
+        y = (x - mean if center else x) / deviation
         if clip is None:
             return y
         limit = jnp.asarray(clip, y.dtype)
@@ -196,16 +275,20 @@ def standardize(
     return _map("standardize", "x", x, moments, epsilon, formula)
 
 
-def unstandardize(y: Any, moments: RunningMoments, *, epsilon: float = 1e-8) -> Any:
+def unstandardize(
+    y: Any, moments: RunningMoments, *, epsilon: float = 1e-8, center: bool = True
+) -> Any:
     """`y * sqrt(var + epsilon) + mean`, which undoes `standardize` where that did not clip.
 
     Args:
         y: Like the example of `init_moments`, with any leading axes.
         moments: The running moments.
         epsilon: The one that `standardize` was given.
+        center: Likewise. `False` adds no mean.
     """
+    center = check_flag("unstandardize", "center", center)
 
     def formula(y: Array, mean: Array, deviation: Array) -> Array:
-        return y * deviation + mean
+        return y * deviation + mean if center else y * deviation
 
     return _map("unstandardize", "y", y, moments, epsilon, formula)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jaxnorm._core.passes import Plan
 from jaxnorm._functional.inputs import plan_call
 from jaxnorm._functional.running_moments import Leaf, RunningMoments, check_moments, match
 
+Nonfinite = Literal["batch", "example"]
+
 
 def update_moments(
     moments: RunningMoments,
@@ -26,10 +28,9 @@ def update_moments(
     *,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
+    nonfinite: Nonfinite = "batch",
 ) -> RunningMoments:
     """The moments of all values so far and `batch` together. They carry no gradient.
-
-    A batch that is empty, or that has a NaN or an infinity outside its padding, changes nothing.
 
     Args:
         moments: From `init_moments`, or an earlier call.
@@ -37,6 +38,8 @@ def update_moments(
         mask: Of the leading axes' shape, in which any size may be 1. Where it is false, an
             example is left out. It holds no weights: 1 and 0 are the only numbers allowed.
         axis_name: The axis or axes of `shard_map`, `pmap` or `vmap` to pool over as well.
+        nonfinite: What a NaN or an infinity outside the padding leaves out: the whole `"batch"`,
+            which then changes nothing, or only the `"example"` that holds it, on all leaves.
 
     Example:
         ```python
@@ -50,6 +53,8 @@ def update_moments(
     """
     layer = "update_moments"
     moments = check_moments(layer, moments)
+    if not isinstance(nonfinite, str) or nonfinite not in ("batch", "example"):
+        raise ValueError(f"{layer}: nonfinite is {nonfinite!r}, but must be 'batch' or 'example'.")
     leaves = match(layer, "batch", batch, moments)
     if not leaves:
         return moments
@@ -67,7 +72,7 @@ def update_moments(
         plans.append(plan)
         inputs.append(arrays)
     with jax.named_scope(layer):
-        return sharded_like(moments, partial(_update, tuple(plans)), moments, inputs)
+        return sharded_like(moments, partial(_update, tuple(plans), nonfinite), moments, inputs)
 
 
 def _common_batch_shape(leaves: list[Leaf]) -> Shape:
@@ -160,9 +165,23 @@ def _absorb(size: Array, mean: _Total, var: _Total, batch: Moments) -> tuple[_To
     return _add(mean, steps.mean), _add(var, steps.var)
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
-def _update(plans: tuple[Plan, ...], old: RunningMoments, inputs: list[Arrays]) -> RunningMoments:
+def _only_finite(old: RunningMoments, rank: int, inputs: list[Arrays]) -> list[Arrays]:
+    """With masks that also leave out each example that is not finite on some leaf."""
+    valid = jnp.array(True)
+    for arrays in inputs:
+        is_fit = jnp.isfinite(arrays["x"]) & arrays.get("mask", True)
+        valid &= jnp.all(is_fit, range(rank, is_fit.ndim))
+    valid = on_all_features(valid, old.mean, old.count)
+    return [a | {"mask": jnp.expand_dims(valid, range(rank, a["x"].ndim))} for a in inputs]
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _update(
+    plans: tuple[Plan, ...], nonfinite: Nonfinite, old: RunningMoments, inputs: list[Arrays]
+) -> RunningMoments:
     old, inputs = lax.stop_gradient((old, inputs))
+    if nonfinite == "example":
+        inputs = _only_finite(old, len(plans[0].spec.reduced), inputs)
     structure: Any = jax.tree.structure(old.mean)
 
     def totals(values: object, remainders: object) -> list[_Total]:

@@ -33,7 +33,8 @@ def running_norm(
     if mask is not None:
         valid = jnp.moveaxis(check.mask(mask, counts=False), features, last)
     if update:
-        moments = update_moments(moments, x, mask=valid, axis_name=layer.axis_name)
+        options = {"axis_name": layer.axis_name, "nonfinite": layer.nonfinite}
+        moments = update_moments(moments, x, mask=valid, **options)
     x = clean_padding(x.astype(output_dtype(None, x, moments.mean)), valid)
-    y = standardize(x, moments, epsilon=layer.epsilon, clip=layer.clip)
+    y = standardize(x, moments, epsilon=layer.epsilon, clip=layer.clip, center=layer.center)
     return jnp.moveaxis(clean_overflow(y.astype(dtype), valid, y.dtype), last, features), moments

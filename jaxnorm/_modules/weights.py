@@ -1,5 +1,6 @@
 """What the wrappers do to one parameter of the layer that they wrap, in linen and NNX."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -72,9 +73,20 @@ def has_spectrum(wrapper: Any, parameter: Array) -> bool:
     return True
 
 
+def u_shape(wrapper: Any, kernel: Array) -> Shape:
+    """As in Flax, one row."""
+    return 1, math.prod(scale_shape(wrapper, kernel))
+
+
 def spectrally_normalized(wrapper: Any, kernel: Array, u: Array) -> Spectral:
-    """With Flax's `u`, which has shape (1, features), and Flax's rule for epsilon."""
+    """With Flax's shape of `u`, and Flax's rule for epsilon."""
     dtype = output_dtype(wrapper.dtype, kernel, u)
     check = Checker(type(wrapper).__name__, _widened(kernel, dtype), "kernel")
-    new = normalize_spectrally(check, u[0], -1, wrapper.n_steps, wrapper.epsilon, "inside")
-    return Spectral(new.kernel.astype(dtype), new.u[None], new.sigma.astype(u.dtype))
+    if u.shape != u_shape(wrapper, kernel):
+        raise check.error(
+            f"u has shape {u.shape}, but a kernel of shape {kernel.shape} with feature_axes="
+            f"{wrapper.feature_axes} needs {u_shape(wrapper, kernel)}."
+        )
+    start, steps = u.reshape(scale_shape(wrapper, kernel)), wrapper.n_steps
+    new = normalize_spectrally(check, start, _axes(wrapper), steps, wrapper.epsilon, "inside")
+    return Spectral(new.kernel.astype(dtype), new.u.reshape(u.shape), new.sigma.astype(u.dtype))

@@ -1,6 +1,7 @@
 """A running normalizer for linen."""
 
 from collections.abc import Hashable
+from dataclasses import field
 from typing import Any
 
 from flax import linen as nn
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.running_moments import RunningMoments
+from jaxnorm._functional.update_moments import Nonfinite
 from jaxnorm._modules.running import first_moments, running_norm
 from jaxnorm._modules.store import as_array, feature_shape
 
@@ -26,6 +28,9 @@ class RunningNorm(nn.Module):
         clip: If given, results are limited to between `-clip` and `clip`.
         dtype: The dtype of the result. By default, float32 or that of a wider input.
         axis_name: The mapped axis or axes to pool over as well.
+        center: Whether to subtract the mean. `False` only divides by the deviation.
+        nonfinite: What a NaN or an infinity keeps out of the moments: its `"batch"`, or only its
+            `"example"`.
 
     Example:
         ```python
@@ -44,6 +49,8 @@ class RunningNorm(nn.Module):
     clip: float | None = None
     dtype: Any = None
     axis_name: Hashable | None = None
+    center: bool = field(default=True, kw_only=True)
+    nonfinite: Nonfinite = field(default="batch", kw_only=True)
 
     @nn.compact
     def __call__(

@@ -1,6 +1,7 @@
 """Wrappers that normalize the weights of a linen layer."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import field
 from typing import Any
 
 import jax
@@ -87,7 +88,12 @@ class SpectralNorm(nn.SpectralNorm):
 
     It has the options and the variables of `flax.linen.SpectralNorm`. Unlike that, it iterates in
     float32 or wider, and recovers from a kernel that starts as zeros.
+
+    Attributes:
+        feature_axes: The axis or axes of a kernel's output features. All others are read as one.
     """
+
+    feature_axes: AxesLike = field(default=-1, kw_only=True)
 
     @nn.compact
     def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
@@ -106,7 +112,8 @@ class SpectralNorm(nn.SpectralNorm):
                 return kernel
 
             def random_start() -> Array:
-                return jax.random.normal(self.make_rng("params"), (1, kernel.shape[-1]), dtype)
+                shape = weights.u_shape(self, kernel)
+                return jax.random.normal(self.make_rng("params"), shape, dtype)
 
             u = self.variable(collection, _name(self, collection, path, "u"), random_start)
             sigma = self.variable(

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxnorm._core.checks import AxesLike, check_flag, check_integers
 from jaxnorm._functional.running_moments import RunningMoments
+from jaxnorm._functional.update_moments import Nonfinite
 from jaxnorm._modules.options import as_tuples
 from jaxnorm._modules.running import first_moments, running_norm
 from jaxnorm._modules.store import as_array
@@ -29,6 +30,9 @@ class RunningNorm(nnx.Module):
         clip: If given, results are limited to between `-clip` and `clip`.
         dtype: The dtype of the result. By default, float32 or that of a wider input.
         axis_name: The mapped axis or axes to pool over as well.
+        center: Whether to subtract the mean. `False` only divides by the deviation.
+        nonfinite: What a NaN or an infinity keeps out of the moments: its `"batch"`, or only its
+            `"example"`.
         rngs: Unused. It is accepted because the other layers take it.
 
     Example:
@@ -42,6 +46,10 @@ class RunningNorm(nnx.Module):
         ```
     """
 
+    # For layers that were pickled without these options.
+    center: bool = True
+    nonfinite: Nonfinite = "batch"
+
     def __init__(
         self,
         num_features: int | Sequence[int],
@@ -52,6 +60,8 @@ class RunningNorm(nnx.Module):
         clip: float | None = None,
         dtype: Any = None,
         axis_name: Hashable | None = None,
+        center: bool = True,
+        nonfinite: Nonfinite = "batch",
         rngs: nnx.Rngs | None = None,
     ) -> None:
         shape = check_integers(type(self).__name__, "num_features", num_features, low=0)
@@ -59,6 +69,7 @@ class RunningNorm(nnx.Module):
         self.use_running_average = use_running_average
         self.axis, self.axis_name = as_tuples(axis), as_tuples(axis_name)
         self.epsilon, self.clip, self.dtype = epsilon, clip, dtype
+        self.center, self.nonfinite = center, nonfinite
         for name, value in first_moments(shape)._asdict().items():
             setattr(self, name, nnx.BatchStat(value))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -50,6 +51,17 @@ class _Wrapper(nnx.Module):
             if isinstance(table := vars(self).get(name), dict):
                 vars(self)[name] = ByPath(table)
 
+    # `nnx.update` calls this for a key that we lack. Ported variables have linen's keys, such as
+    # "layer_instance/kernel/scale".
+    def _graph_node_set_key(self, key: Any, value: Any) -> None:
+        if not str(key).startswith("layer_instance/"):
+            return super()._graph_node_set_key(key, value)
+        _, *path = key.split("/")
+        name, entry = ("scales", path[:-1]) if path[-1] == "scale" else ("batch_stats", path)
+        if tuple(entry) not in (table := getattr(self, name, None) or ()):
+            raise ValueError(f"{type(self).__name__}: it has no variable for the key {key!r}.")
+        nnx.update(table, {str(tuple(entry)): value})
+
 
 def _warn_unless(wrapper: Any, changes_something: Any) -> None:
     if not changes_something:
@@ -94,12 +106,26 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
 
     It has the options and the variables of `flax.nnx.SpectralNorm`. Unlike that, it never
     overwrites a kernel, so after `eval()` a call changes nothing.
+
+    Args:
+        layer_instance: The layer.
+        feature_axes: The axis or axes of a kernel's output features. All others are read as one.
+        **options: Those of Flax's class.
     """
 
     batch_stats: Any
+    feature_axes: Any = -1  # for layers that were pickled without it
 
-    def __init__(self, layer_instance: nnx.Module, **options: Any) -> None:
+    def __init__(
+        self, layer_instance: nnx.Module, *, feature_axes: AxesLike = -1, **options: Any
+    ) -> None:
         super().__init__(layer_instance, **options)
+        self.feature_axes = as_tuples(feature_axes)
+        for path, parameter in _parameters(layer_instance).items():
+            if (u := self.batch_stats.get((*path, "u"))) is not None:
+                shape = weights.u_shape(self, parameter[...])
+                if u.shape != shape:
+                    u.set_value(jax.random.normal(options["rngs"].params(), shape, u.dtype))
         self.batch_stats = nnx.data(ByPath(self.batch_stats))
         _warn_unless(self, self.batch_stats)
 

@@ -23,6 +23,8 @@ _COUNT_ADDRESSES = {
     "function": ("batch_stats", "count"),
 }
 _KEYS_SHOWN = 12
+_WRAPPER_KEY = r"weight_[gu]|parametrizations\.weight\.(original0|0\._u)"
+_USE_WRAPPER = "The layer is under weight or spectral norm: read it with porting.torch.wrapper."
 
 
 class Naming(NamedTuple):
@@ -99,7 +101,9 @@ def find_layer(
     found = {ours: key for ours, key in naming.keys.items() if key in present}
     if not found:
         wanted = list(naming.keys.values())
-        raise KeyError(f"{where}: weights has none of {wanted}. {listing(present, wanted[0])}")
+        names = [key.removeprefix(naming.start) for key in present if key.startswith(naming.start)]
+        fix = _USE_WRAPPER if _is_wrapped(names) else listing(present, wanted[0])
+        raise KeyError(f"{where}: weights has none of {wanted}. {fix}")
     if "mean" in found or "var" in found:
         require(where, tensors, [naming.keys["mean"], naming.keys["var"]])
 
@@ -197,10 +201,16 @@ def _keys_of_layer(present: set[str], naming: Naming, namings: Sequence[Naming])
     return under | present.intersection(key for other in namings for key in other.keys.values())
 
 
+def _is_wrapped(names: Iterable[str]) -> bool:
+    return any(re.fullmatch(_WRAPPER_KEY, name) for name in names)
+
+
 def _unknown_keys(where: str, unknown: list[str], naming: Naming) -> ValueError:
     shown = unknown[:_KEYS_SHOWN]
     names = [key.removeprefix(naming.start) for key in shown]
-    if any(name.endswith(("_orig", "_mask")) for name in names):
+    if _is_wrapped(names):
+        fix = _USE_WRAPPER
+    elif any(name.endswith(("_orig", "_mask")) for name in names):
         fix = "The layer is pruned: call torch.nn.utils.prune.remove on it before saving."
     elif any(name.startswith("parametrizations.") for name in names):
         fix = "Call torch.nn.utils.parametrize.remove_parametrizations on the layer before saving."

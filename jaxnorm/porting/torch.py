@@ -13,6 +13,7 @@ from jaxnorm._core.checks import check_scalar
 from jaxnorm.porting import _checkpoint, _options
 from jaxnorm.porting._checkpoint import CountFor, Naming, Variables
 from jaxnorm.porting._options import Options
+from jaxnorm.porting._torch_wrappers import wrapper
 
 __all__ = [
     "batch_norm",
@@ -22,6 +23,7 @@ __all__ = [
     "local_response_norm",
     "rms_norm",
     "variables",
+    "wrapper",
 ]
 
 

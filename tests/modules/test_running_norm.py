@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from support import assert_close, draw
 
@@ -56,3 +57,16 @@ def test_linen_recalibration_leaves_its_moments():
     variables |= model.apply(variables, FIRST, mutable="batch_stats")[1]
     stats = jaxnorm.linen.recalibrate(model, variables, [SECOND])["batch_stats"]
     assert_close(stats["layers_0"], variables["batch_stats"]["layers_0"], tolerance=0)
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_scaling_rewards_despite_a_failed_environment(api):
+    x, options = (
+        np.array([[1.0], [np.nan], [5.0]], "float32"),
+        dict(center=False, nonfinite="example"),
+    )
+    if api == "nnx":
+        y = jaxnorm.nnx.RunningNorm(1, **options)(x)
+    else:
+        y, _ = jaxnorm.linen.RunningNorm(False, **options).apply({}, x, mutable="batch_stats")
+    assert_close(y[::2], np.array([[0.5], [2.5]]))
