@@ -37,6 +37,7 @@ DTYPES = [(name, name) for name in ("float32", "float32", "bfloat16", "float16",
 DTYPES += [("bfloat16", "float32"), ("float32", "bfloat16"), ("float16", "float32")]
 SIZES = [2, 3, 5, 8, 13, 16, 32, 33, 48, 67, 130, 300]
 LRN = (ops.LRN_FORWARD, ops.LRN_BACKWARD)
+ON_AN_ACCELERATOR = jax.default_backend() != "cpu"
 
 
 def draw_shape(rng, rank, most):
@@ -107,7 +108,7 @@ def check(call, operands, run, **compiler_options):
     compare(call, operands, jax.jit(run, compiler_options=compiler_options)(operands))
 
 
-def compare(call, operands, actual):
+def compare(call, operands, actual, rounds_dz=ON_AN_ACCELERATOR):
     want = expected(call, operands)
     assert sorted(actual) == sorted(call.results), call
     for name, array in actual.items():
@@ -119,6 +120,8 @@ def compare(call, operands, actual):
         array, exact = (np.where(padded, np.zeros((), a.dtype), a) for a in (array, want[name]))
         dtype = call.result_type(name).dtype
         tolerance = TOLERANCE[dtype.name]
+        if rounds_dz and "skip" in operands and call.spec.activation == "silu":
+            tolerance = max(tolerance, TOLERANCE[call.spec.dtype.name])
         assert_close({name: array}, {name: exact}, tolerance, floor, dtype)
 
 
@@ -138,6 +141,20 @@ def test_xla_serves_everything(op, seed):
     layouts = dict.fromkeys([*layouts_of(op), *UNLISTED], "frwo")
     call, operands = draw_call(op, random.Random(f"xla {op} {seed}"), layouts, most=5000)
     check(call, operands, call.reference)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_gradient_that_accelerators_take_after_a_skip_and_silu(dtype, monkeypatch):
+    monkeypatch.setattr("jax.lax.platform_dependent", lambda x, cpu, default: default(x))
+    spec, normal = (
+        Spec((1,), (1,), 0.01, jnp.dtype(dtype), True, "silu"),
+        np.random.default_rng(0).normal,
+    )
+    operands = {name: normal(size=(9, 40)).astype(spec.dtype) for name in ("x", "dy", "skip")}
+    operands |= {name: normal(size=(1, 40)).astype("float32") for name in ("scale", "bias")}
+    operands |= {name: np.full((9, 1), 0.5, "float32") for name in ("mean", "var")}
+    call = ops.Call(ops.BACKWARD, spec, operands, tuple(ops.BACKWARD.results))
+    compare(call, operands, jax.jit(call.reference)(operands), rounds_dz=True)
 
 
 @pytest.mark.usefixtures("kernels")

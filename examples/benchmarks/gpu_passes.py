@@ -1,9 +1,9 @@
 """Counts the GPU memory traffic of Flax's layers and jaxnorm's, on a machine without a GPU.
 
-    python examples/benchmarks/gpu_passes.py TARGET.txtpb
+    python examples/benchmarks/gpu_passes.py
 
-XLA compiles each layer, forward plus backward, for the card that TARGET describes. Each launch
-in the result is charged for what it reads and writes, in units of the input's size: passes.
+XLA compiles each layer, forward plus backward, for an H100 or another card. Each launch in the
+result is charged for what it reads and writes, in units of the input's size: passes.
 Caches are ignored and nothing is run. docs/gpu.md lists the packages that this needs.
 """
 
@@ -13,7 +13,6 @@ import os
 import re
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,74 +22,15 @@ import cases
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from hlo_traffic import bytes_moved
 from jax import Array, lax
 from jax.experimental import topologies
 
 import jaxnorm
 
+H100 = Path(__file__).with_name("h100.txtpb")
+
 Layer = Callable[..., Any]  # (x, scale, bias) -> y, or (x, residual, scale, bias) -> (y, total)
-
-
-class Instruction(NamedTuple):
-    """A line of HLO."""
-
-    name: str
-    opcode: str
-    operands: list[str]
-    size: int  # of the result, in bytes
-    callee: str | None
-
-
-def parse(hlo: str) -> dict[str, list[Instruction]]:
-    """The computations of a module by name, with the main one under "ENTRY"."""
-    computations: dict[str, list[Instruction]] = {}
-    for title, body in re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S):
-        computations[title] = []
-        for line in body.splitlines():
-            name, equals, definition = line.partition(" = ")
-            if equals and (call := re.search(r" ([a-z][a-z\d-]*)\(([^)]*)\)", definition)):
-                callee = re.search(r"calls=(%[^\s,]+)", definition)
-                operands = re.findall(r"%[^\s,]+", call[2])
-                size = byte_size(definition[: call.start()])
-                computations[title].append(
-                    Instruction(name.split()[-1], call[1], operands, size, callee and callee[1])
-                )
-    return computations
-
-
-def byte_size(types: str) -> int:
-    """The size of a type such as `bf16[8,128]`, or of a tuple of them."""
-    total = 0
-    for element, shape in re.findall(r"(\w+)\[(.*?)\]", types):
-        bits = 8 if element == "pred" else int(re.findall(r"\d+", element)[0])
-        total += math.prod(map(int, re.findall(r"\d+", shape))) * bits // 8
-    return total
-
-
-def bytes_read(body: list[Instruction]) -> float:
-    """What a fusion reads of its parameters: all of each, unless only slices of it are used."""
-    sizes = {line.name: line.size for line in body}
-    used = Counter({body[-1].name: 1.0})
-    for line in reversed(body):
-        share = min(used[line.name], 1)
-        for operand in set(line.operands):
-            used[operand] += share * (line.size / sizes[operand] if line.opcode == "slice" else 1)
-    return sum(min(used[line.name], 1) * line.size for line in body if line.opcode == "parameter")
-
-
-def bytes_moved(hlo: str) -> float:
-    """What all the launches of a compiled program read and write."""
-    computations = parse(hlo)
-    sizes = {line.name: line.size for line in computations["ENTRY"]}
-    total = 0.0
-    for line in computations["ENTRY"]:
-        if line.opcode == "fusion":
-            total += line.size + bytes_read(computations[line.callee])
-        elif line.opcode in ("while", "conditional", "call"):
-            raise ValueError(f"cannot count the traffic inside {line.name}")
-        elif line.opcode not in ("bitcast", "constant", "get-tuple-element", "parameter", "tuple"):
-            total += line.size + sum(sizes[operand] for operand in set(line.operands))
-    return total
 
 
 class Case(NamedTuple):
@@ -252,10 +192,10 @@ def count_passes(case: Case, layer: Layer, dtype: str, card: jax.Device) -> floa
     return bytes_moved(program.as_text()) / (math.prod(case.shape) * jnp.dtype(dtype).itemsize)
 
 
-def kernel_columns(case: Case, dtype: str, card: jax.Device) -> list[str]:
-    """The kernels' passes, and their registers and spills as the CUDA assembler reports them."""
-    # The report is printed from C++, so it has to be caught at the file descriptor.
-    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+def kernel_report(case: Case, dtype: str, card: jax.Device) -> dict[str, Any]:
+    """The kernels' passes, and what their PTX and its assembler show, forward and backward."""
+    # Both are printed from C++, so they have to be caught at the file descriptor.
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
     sys.stdout.flush()
     terminal = os.dup(1)
     with tempfile.TemporaryFile("w+") as report, jaxnorm.use_backend("gpu"):
@@ -267,16 +207,33 @@ def kernel_columns(case: Case, dtype: str, card: jax.Device) -> list[str]:
             os.close(terminal)
         report.seek(0)
         log = report.read()
-    registers = [int(n) for n in re.findall(r"Used (\d+) registers", log)]
-    spills = [int(n) for n in re.findall(r"(\d+) bytes spill stores", log)]
-    if not spills:
-        raise RuntimeError(f"the assembler left no report for {case.name} of shape {case.shape}")
-    return [f"{passes:.2f}", str(max(registers)), str(sum(spills))]
+    kernels = log.split(".visible .entry ")[1:]
+    if len(kernels) != 2:
+        raise RuntimeError(f"Mosaic showed no two kernels for {case.name} of shape {case.shape}")
+    loads = re.findall(r"ld(?:\.global)?\.v(\d)\.b(\d+)", log)
+    return {
+        "passes": round(passes, 2),
+        "registers": [int(n) for n in re.findall(r"Used (\d+) registers", log)],
+        "barriers": [kernel.count("bar.sync") for kernel in kernels],
+        "load": min(int(count) * int(bits) // 8 for count, bits in loads),
+        "spills": sum(int(n) for n in re.findall(r"(\d+) bytes spill stores", log)),
+    }
+
+
+def open_card(target: Path = H100) -> jax.Device:
+    """A device that can be compiled for, but that runs nothing."""
+    jax.config.update("jax_platforms", "cpu")
+    config = target.read_text()
+    return topologies.get_topology_desc(
+        platform="cuda", topology="1x1x1", target_config=config
+    ).devices[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("target", type=Path, help="an XLA GpuTargetConfigProto, as text")
+    parser.add_argument(
+        "target", type=Path, nargs="?", default=H100, help="an XLA GpuTargetConfigProto, as text"
+    )
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--only", default="", metavar="REGEX", help="cases whose name matches")
     parser.add_argument("--widths", type=int, nargs="+", default=[4096], help="of the row layers")
@@ -284,21 +241,25 @@ def main() -> None:
     if not args.target.is_file():
         parser.error(f"{args.target} is not a file")
 
-    jax.config.update("jax_platforms", "cpu")
-    target = args.target.read_text()
-    machine = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
-    card = machine.devices[0]
+    card = open_card(args.target)
     print(f"Passes, forward plus backward: {args.dtype}, {card.device_kind}, jax {jax.__version__}")
-    print("\n| Layer | Shape | Flax | jaxnorm, XLA | jaxnorm, kernel | Registers | Bytes spilled |")
-    print("|---" * 7 + "|")
+    columns = ["Layer", "Shape", "Flax", "jaxnorm, XLA", "jaxnorm, kernel"]
+    columns += ["Registers", "Barriers", "Bytes in a load", "Bytes spilled"]
+    print("\n|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
     rows = [case for width in args.widths for case in row_cases(width)]
     for case in rows + OTHER_CASES:
         if not re.search(args.only, case.name):
             continue
         with jaxnorm.use_backend("xla"):
             plain = [count_passes(case, f, args.dtype, card) for f in (case.flax, case.ours)]
-        kernel = kernel_columns(case, args.dtype, card) if case in rows else [""] * 3
-        cells = [case.name, str(case.shape), *(f"{passes:.2f}" for passes in plain), *kernel]
+        kernel = kernel_report(case, args.dtype, card).values() if case in rows else [""] * 5
+        cells = [
+            case.name,
+            str(case.shape),
+            *(f"{passes:.2f}" for passes in plain),
+            *map(str, kernel),
+        ]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -20,9 +20,7 @@ EPSILON = 1e-6
 @pytest.fixture(autouse=True)
 def gpu_kernels(monkeypatch):
     # With few blocks, a small input already makes each one walk over several tiles.
-    monkeypatch.setattr(
-        "jaxnorm._backends.gpu.kernels._backward_blocks", lambda tiles: min(tiles.count, 2)
-    )
+    monkeypatch.setattr("jaxnorm._backends.gpu.card.multiprocessors", lambda: 2)
     with card_or_interpreter(), jaxnorm.use_backend("gpu"):
         yield
 
@@ -101,3 +99,12 @@ def test_vmap_gives_each_example_its_own_parameter_gradients():
     each = [expected(x[i], scales[i], bias, dy[i]) for i in range(2)]
     results = jax.jit(jax.vmap(example))(x, scales, dy)
     assert_close(results, [np.stack(pair) for pair in zip(*each, strict=True)])
+
+
+def test_a_scale_for_every_row():
+    x, _, bias, dy = arrays((2, 1, 256), "bfloat16")
+    scales = draw(2, x.shape, mean=1.0)
+    y, dx, dscale = with_grads(lambda x, scales: jaxnorm.layer_norm(x, scales, bias), dy, x, scales)
+    for i in range(2):
+        want = expected(x[i], scales[i, 0], bias, dy[i])[:3]
+        assert_close((y[i], dx[i], dscale[i, 0]), want, dtype=["bfloat16", "bfloat16", "float32"])

@@ -80,19 +80,56 @@ def test_shard_map_keeps_the_kernels():
 
 
 @with_kernels
-def test_vmap_over_single_rows_needs_a_shared_scale():
+def test_single_narrow_rows_need_a_shared_scale():
     with jaxnorm.use_backend("gpu"):
         assert count_kernels(lower(jax.vmap(jaxnorm.rms_norm, (0, None)), "cuda", (4, 64))) == 2
         apart = jax.vmap(lambda x, p: jaxnorm.rms_norm(x, p * x), (0, None))
         assert count_kernels(lower(apart, "cuda", (4, 64))) == 0
 
 
-def test_tiles_cover_every_width_with_aligned_loads():
+def ada_ln(x, p):
+    return jaxnorm.layer_norm(x, 1 + x[:, :1] * p, x[:, :1])
+
+
+@with_kernels
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        pytest.param(partial(jaxnorm.rms_norm, scale_offset=1), (2, 64, 2304), id="Gemma"),
+        pytest.param(partial(jaxnorm.rms_norm, cast_before_scale=True), (2, 64, 4096), id="Llama"),
+        pytest.param(jaxnorm.rms_norm, (2, 64, 8, 64), id="QK norm of 64"),
+        pytest.param(jaxnorm.layer_norm, (2, 64, 8, 128), id="QK norm of 128"),
+        pytest.param(ada_ln, (4, 256, 1152), id="adaLN"),
+        pytest.param(ada_ln, (4, 3, 384), id="adaLN of three rows"),
+        pytest.param(ada_ln, (4, 1, 128), id="adaLN of one row"),
+        pytest.param(lambda x, p: jaxnorm.rms_norm(x, x * p), (1, 5, 256), id="a scale a token"),
+    ],
+)
+def test_the_calls_of_todays_models_reach_the_kernels(layer, shape):
+    with jaxnorm.use_backend("gpu"):
+        assert count_kernels(lower(layer, "cuda", shape)) == 2
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_tiles_cover_every_width_with_aligned_loads(rows, itemsize):
     for width in range(2, MAX_WIDTH + 1):
-        tiles = Tiles(1, 1, width)
+        tiles = Tiles(1, rows, width, itemsize)
         (start, whole), (last, length) = tiles.spans[0], tiles.spans[-1]
         assert start == 0 and 0 <= last <= whole and last + length == width
         assert last % tiles.vector == whole % (tiles.team * tiles.vector) == 0
+        assert tiles.height <= rows or width < 128
+        assert tiles.vector * itemsize == 16 or width % 8 or rows == 1
+
+
+def test_backward_blocks_follow_the_card_the_registers_and_the_traffic():
+    def blocks(rows, width, multiprocessors=100):
+        return Tiles(1, rows, width, 2).backward_blocks(multiprocessors, sums=2)
+
+    assert blocks(2**20, 8192) == 200 and blocks(2**20, 8192, multiprocessors=150) == 300
+    assert blocks(2**20, 128) >= 500
+    rows = 10_000
+    assert 0.04 < blocks(rows, 128) * 2 * 2 * 4 / (5 * rows * 2) < 0.06
 
 
 @with_kernels

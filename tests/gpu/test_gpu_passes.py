@@ -37,5 +37,5 @@ ENTRY %main (x: bf16[8,64]) -> f32[] {
 )
 def test_bytes_moved(launch, read, written, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "benchmarks")
-    script = importlib.import_module("gpu_passes")
+    script = importlib.import_module("hlo_traffic")
     assert script.bytes_moved(PROGRAM.replace("LAUNCH", launch)) == read + written

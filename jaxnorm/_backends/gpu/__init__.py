@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._backends.contract import Kernel, Refusal, Support
+from jaxnorm._backends.gpu import card
 from jaxnorm._backends.gpu.tiles import MAX_WIDTH, Tiles
 from jaxnorm._backends.operations import BACKWARD, FORWARD, PARAMETER, STATISTIC, Call
-from jaxnorm._backends.spec import Arrays, Spec
+from jaxnorm._backends.spec import Arrays, Shape, Spec
 
 SUPPORT = Support(
     name="GPU kernels",
@@ -26,30 +27,30 @@ def missing_device(platform: str) -> str | None:
     return None if platform == "cuda" else "an NVIDIA GPU"
 
 
-def _compute_capability() -> str:
-    """Empty on a machine without a card, which can still lower a program for one."""
-    device = jax.local_devices()[0]
-    try:
-        return device.compute_capability
-    except AttributeError:
-        if device.platform == "gpu":
-            raise
-        return ""
+def _too_old() -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need jax 0.11.2 or later, and this is {jax.__version__}"
+    capability = card.compute_capability()
+    if (major := capability.partition(".")[0]).isdigit() and int(major) < 9:
+        return f"the GPU kernels need compute capability 9.0, and this card has {capability}"
+    return None
+
+
+def why_unavailable() -> str | None:
+    """On the default device. It compiles nothing."""
+    if jax.default_backend() != "gpu" or not card.compute_capability()[0].isdigit():  # AMD: "gfx"
+        return "it needs an NVIDIA GPU"
+    return _too_old()
 
 
 def select(call: Call) -> Kernel | Refusal:
-    if jax.__version_info__ < (0, 11, 2):
-        return Refusal(f"the GPU kernels need jax 0.11.2 or later, and this is {jax.__version__}")
-    capability = _compute_capability()
-    if (major := capability.partition(".")[0]).isdigit() and int(major) < 9:
-        return Refusal(
-            f"the GPU kernels need compute capability 9.0, and this card has {capability}"
-        )
-    if not isinstance(call.spec, Spec) or not _is_by_rows(call.spec, call.x.ndim):
+    if reason := _too_old():
+        return Refusal(reason)
+    if not isinstance(call.spec, Spec) or not _is_by_rows(call.spec, call.x.shape):
         return Refusal("the GPU kernels cover only layer and RMS norm over the last axes")
     if refusal := SUPPORT.refusal(call):
         return refusal
-    tiles = Tiles.of(call.spec, call.x.shape)
+    tiles = Tiles.of(call)
     if not 2 <= tiles.width <= MAX_WIDTH:
         return Refusal(f"the GPU kernels take rows of 2 to {MAX_WIDTH} values, not {tiles.width}")
     if tiles.members * tiles.rows >= 2**31 - tiles.height:
@@ -59,11 +60,13 @@ def select(call: Call) -> Kernel | Refusal:
     return Kernel(partial(_run, call, tiles), _UNTIMED)
 
 
-def _is_by_rows(spec: Spec, rank: int) -> bool:
-    """Whether the axes are: those of `vmap`, then rows, then features that are all reduced."""
-    last = range(rank - len(spec.reduced), rank)
-    mapped = range(len(spec.features) - len(spec.reduced))
-    return bool(last) and spec.reduced == (*last,) and spec.features == (*mapped, *last)
+def _is_by_rows(spec: Spec, shape: Shape) -> bool:
+    """Whether the axes are: those of members, then rows, then features that are all reduced."""
+    rows = len(shape) - len(spec.reduced)
+    is_member = [axis in spec.features for axis in range(rows) if shape[axis] != 1]
+    last = tuple(range(rows, len(shape)))
+    is_in_order = is_member == sorted(is_member, reverse=True)
+    return bool(last) and spec.reduced == spec.features[-len(last) :] == last and is_in_order
 
 
 def _run(call: Call, tiles: Tiles, operands: Arrays) -> Arrays:

@@ -4,7 +4,6 @@ Large operands have the shape `(members, rows, width)`, statistics `(members, ro
 parameters `(members, width)`.
 """
 
-import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -15,24 +14,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxnorm._backends.gpu import card
 from jaxnorm._backends.gpu.registers import Part, Ref, parts_of, row_means, rows_of, write
 from jaxnorm._backends.gpu.tiles import Tiles
 from jaxnorm._backends.spec import Arrays, Spec
 from jaxnorm._backends.xla.values import FLUSH_MARGIN
 
 Refs = dict[str, Ref]
-
-# Each backward block writes its own sums for the parameter gradients, which is extra traffic.
-# So there are only as many as an H100 runs at once: three on each multiprocessor, and two where
-# a wide row takes more registers.
-_MULTIPROCESSORS = 132
-_MOST_RESIDENT_BLOCKS = 3
-_WIDE_ROW = 6144
-
-
-def _backward_blocks(tiles: Tiles) -> int:
-    resident = _MOST_RESIDENT_BLOCKS - (tiles.width >= _WIDE_ROW)
-    return min(tiles.count, math.ceil(resident * _MULTIPROCESSORS / tiles.members))
 
 
 def _rstd(spec: Spec, var: Array) -> Array:
@@ -86,6 +74,7 @@ def _backward_tile(spec: Spec, tiles: Tiles, index: Array, refs: Refs, sums: lis
     """Writes one tile of `dx`, and adds its terms of the parameter gradients to `sums`."""
     parts, (rows, repeated) = parts_of(tiles), rows_of(tiles, index)
     rstd = _rstd(spec, parts[0].load_statistic(refs["var"], rows))
+    plgpu.commit_smem()  # a barrier. Without one, ptxas takes up to 40% more registers
     hs, gs = [], []
     for part, running in zip(parts, sums, strict=True):
         x, dy = (part.load(refs[name].at[rows]).astype(jnp.float32) for name in ("x", "dy"))
@@ -125,8 +114,9 @@ def _backward_block(
     def walk(step: Array) -> None:
         _backward_tile(spec, tiles, block + step * blocks, refs, list(sums))
 
+    plgpu.commit_smem()  # a barrier, since other threads may add the columns up
     for part, name, ref in cells:
-        part.store(refs[name].at[block], part.column_sums(part.read(ref)))
+        part.store(refs[name].at[block], part.column_sums(ref))
 
 
 def _launch(
@@ -154,6 +144,9 @@ def _launch(
         grid=(len(inputs["x"]) * blocks,),
         grid_names=("block",),
         kernel_name=name,
+        # Pallas would put two barriers around every store. None is needed, since a thread reads
+        # no stored value but its own until the end of `_backward_block`.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
     )(*inputs.values())
     return dict(zip(outputs, results, strict=True))
 
@@ -173,8 +166,8 @@ def forward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays) 
 def backward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays) -> Arrays:
     """The gradients that are named in `results`."""
     x = inputs["x"]
-    blocks = _backward_blocks(tiles)
     wanted = [name for name in ("dscale", "dbias") if name in results]
+    blocks = tiles.backward_blocks(card.multiprocessors(), len(wanted))
     by_block = jax.ShapeDtypeStruct((tiles.members, blocks, tiles.width), jnp.float32)
     outputs = {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype)} if "dx" in results else {}
     outputs |= dict.fromkeys(wanted, by_block)

@@ -15,6 +15,8 @@ from jaxnorm._backends.gpu.tiles import Tiles
 
 Ref = Any
 
+_LONGEST_SUMMED_VECTOR = 4  # Mosaic sums no longer float32 vector across warps
+
 
 def _read(ref: Ref, layout: Any) -> Array:
     load: Any = plgpu.load  # its signature differs in the oldest JAX, which mypy may be reading
@@ -29,15 +31,15 @@ def write(ref: Ref, index: Any, values: Array) -> None:
         ref[index] = values
 
 
-def _layout(tiles: Tiles, length: int) -> Any:
+def _layout(tiles: Tiles, length: int, vector: int) -> Any:
     """Gives each row to `team` consecutive threads."""
     if tiles.height == 1:
-        return plgpu.Layout.WG_STRIDED((length,), tiles.vector)
+        return plgpu.Layout.WG_STRIDED((length,), vector)
     lanes = min(tiles.team, 32)  # of one warp, in one row
     shapes = (
-        (tiles.height, tiles.team * tiles.vector),  # what the block holds in one turn
-        (32 // lanes, lanes * tiles.vector),  # a warp
-        (1, tiles.vector),  # a thread
+        (tiles.height, tiles.team * vector),  # what the block holds in one turn
+        (32 // lanes, lanes * vector),  # a warp
+        (1, vector),  # a thread
     )
     general: Any = plgpu.Layout.TILED(
         plgpu.Tiling(shapes), (-6, -5), (-4, -3), -1, _check_canonical=False
@@ -58,7 +60,8 @@ class Part:
         self.shape = (length,) if self.flat else (tiles.height, length)
         self.columns = pl.ds(start, length)
         self.repeated = tiles.spans[0][1] - start if start else 0
-        self.layout = _layout(tiles, length)
+        self.layout = _layout(tiles, length, tiles.vector)
+        self._summing_layout = _layout(tiles, length, min(tiles.vector, _LONGEST_SUMMED_VECTOR))
 
     def _placed(self, values: Array) -> Array:
         return plgpu.layout_cast(values, self.layout)
@@ -105,7 +108,9 @@ class Part:
     def without_rows(self, repeated: Array, values: Array) -> Array:
         return values if self.flat else self._from(repeated, 0, values)
 
-    def column_sums(self, values: Array) -> Array:
+    def column_sums(self, ref: Ref) -> Array:
+        """Of a `ref` that has this part's shape."""
+        values = _read(ref, self._summing_layout)
         return values if self.flat else values.sum(0)
 
 

@@ -12,6 +12,7 @@ copy of the statistics from behind a `barrier`.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -162,13 +163,29 @@ def input_grad(
     return {"dx": dx.astype(x.dtype)}
 
 
-def backward(spec: Spec, dtotal: Array | None = None, **operands: Array) -> Arrays:
+def backward(spec: Spec, **operands: Array) -> Arrays:
     """Every gradient. After a residual, `x` is the total and `dtotal` its cotangent."""
+    exact, lean = (partial(_backward, spec, reuses_dskip) for reuses_dskip in (False, True))
+    if "skip" not in operands or spec.activation is None:
+        return exact(operands)
+    if spec.activation == "relu":  # it rounds nothing, so dskip is dz exactly
+        return lean(operands)
+    if _sums_both_ways(spec):
+        # dskip is dz rounded to the dtype of y, as between separate layers. An accelerator would
+        # otherwise move more memory than for those.
+        return lax.platform_dependent(operands, cpu=exact, default=lean)
+    return exact(operands)
+
+
+def _backward(spec: Spec, reuses_dskip: bool, operands: Arrays) -> Arrays:
+    """With `reuses_dskip`, the later passes read that one array in place of `dy` and `skip`."""
+    operands = dict(operands)
+    dtotal = operands.pop("dtotal", None)
     grads = sums(spec, **operands)
     m = jnp.maximum(count(spec, operands["x"], operands.get("mask")), 1)
     means = {"mean_g": grads["sum_g"] / m, "mean_gh": grads["sum_gh"] / m}
-    if spec.activation == "relu" and operands.pop("skip", None) is not None:
-        # A ReLU rounds nothing, so dskip is dz: one array is read in place of two.
+    if reuses_dskip:
+        del operands["skip"]
         spec, operands["dy"] = replace(spec, activation=None), barrier(grads["dskip"])
         if _sums_both_ways(spec):
             grads = sums(spec, **operands)
