@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import equinox_models
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,27 @@ def compare_steps(names: list[str], args: argparse.Namespace) -> None:
     print_row("Mean", ["", ""], results)
 
 
+def compare_equinox(names: list[str], args: argparse.Namespace) -> None:
+    print("\n| Model | Equinox, ms | No norms, ms | Import | Removed | Compiling, over Equinox's |")
+    print("|---|" + "--:|" * 5)
+    for name in names:
+        network, (batch, *example) = equinox_models.NETWORKS[name]
+        x = jax.random.normal(jax.random.key(0), (math.ceil(batch * args.batch), *example))
+        steps, compiling = {}, {}
+        for contender, library in equinox_models.LIBRARIES.items():
+            with jaxnorm.use_backend(args.backend, fallback=True):
+                steps[contender], compiling[contender] = equinox_models.training_step(
+                    network, library, x
+                )
+        none, own, ours = timing.alternate(steps, args.seconds, args.rounds).values()
+        cells = [f"{n:.2f}" for n in (own * 1e3, none * 1e3, own / ours)]
+        cells += [
+            f"{(own - ours) / (own - none):.0%}",
+            f"{compiling['import'] / compiling['own']:.2f}",
+        ]
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
 class Stack(networks.Network):
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -128,12 +150,17 @@ def main() -> None:
     parser.add_argument("--batch", type=float, default=1, help="multiplies each batch size")
     parser.add_argument("--backend", default="auto", choices=["auto", "xla", "cpu", "gpu"])
     args = parser.parse_args()
-    names = [name for name in networks.NETWORKS if re.search(args.only, name)]
-    if not names or min(args.seconds, args.batch) <= 0:
+    names, others = (
+        [n for n in m.NETWORKS if re.search(args.only, n)] for m in (networks, equinox_models)
+    )
+    if not (names or others) or min(args.seconds, args.batch) <= 0:
         parser.error("nothing to measure: check --only, --seconds and --batch")
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
-    compare_memory()
-    compare_steps(names, args)
+    if names:
+        compare_memory()
+        compare_steps(names, args)
+    if others:
+        compare_equinox(others, args)
 
 
 if __name__ == "__main__":

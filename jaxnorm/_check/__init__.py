@@ -1,0 +1,1 @@
+"""`python -m jaxnorm --check`: whether the layers are right on this machine, and how fast."""

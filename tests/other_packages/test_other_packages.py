@@ -1,0 +1,35 @@
+"""Against packages that are too large for the test extra. Scripts run with them on the path."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
+
+
+def run(script, folder, *installs):
+    for arguments in installs:
+        command = [sys.executable, "-m", "pip", "install", "-q", "--target", folder, *arguments]
+        subprocess.run(command, check=True)
+    paths = [str(folder), str(HERE.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    subprocess.run([sys.executable, HERE / script], check=True, env=environment)
+
+
+def test_audit_switches_their_hand_written_norms(tmp_path):
+    run(
+        "hand_written_norms.py",
+        tmp_path,
+        ["transformers==4.57.6"],
+        ["--no-deps", "recurrentgemma==1.0.1", "einops", "typeguard==2.13.3"],
+    )
+
+
+def test_the_recipes_for_their_running_statistics(tmp_path):
+    run(
+        "running_statistics.py", tmp_path, ["--no-deps", "brax==0.14.2", "stable-baselines3==2.9.2"]
+    )
