@@ -27,20 +27,22 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
-  - Using it:
-      - layers.md
-      - state.md
-      - statistics.md
-      - renorm.md
-      - weights.md
-      - moments.md
-      - transforms.md
-      - devices.md
-      - recipes.md
-  - Switching:
+  - Start: index.md
+  - Switch a model:
+      - switching.md
       - flax.md
-      - patch.md
+  - The layers:
+      - layers.md
+      - weights.md
+      - recipes.md
+  - State:
+      - state.md
+      - renorm.md
+      - statistics.md
+      - moments.md
+  - Scale:
+      - devices.md
+  - Port:
       - porting.md
   - Speed:
       - backends.md
@@ -50,6 +52,8 @@ nav:
       - Functions: api/functions.md
       - Linen: api/linen.md
       - NNX: api/nnx.md
+      - Equinox: api/equinox.md
       - Porting: api/porting.md
-      - gradients.md
+  - Internals:
       - architecture.md
+      - gradients.md

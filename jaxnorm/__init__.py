@@ -1,6 +1,6 @@
 """Normalization layers for JAX, as pure functions.
 
-The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`.
+The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`, and Equinox's in `jaxnorm.equinox`.
 """
 
 from jaxnorm import porting
@@ -23,7 +23,7 @@ from jaxnorm._functional.spectral import spectral_norm
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendChoice",

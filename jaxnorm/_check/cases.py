@@ -51,6 +51,11 @@ def _standardized_weights(dy: np.ndarray, x: np.ndarray) -> exact.Results:
     return exact.standardize(dy, x, np.ones(1), np.zeros(1), axes=[0], epsilon=1e-5)[:2]
 
 
+def _bare(name: str, layer: Layer, reference: Callable[..., exact.Results]) -> Case:
+    return Case(name, _MATRIX, layer, reference, has_parameters=False)
+
+
+_local_response_norm = partial(jaxnorm.local_response_norm, size=5, k=2, alpha=0.1, beta=0.75)
 _batch_norm = _training(jaxnorm.batch_norm)
 _by_row = partial(exact.standardize, axes=[-1], epsilon=1e-6)
 _MATRIX, _IMAGES = (130, 72), (3, 9, 7, 64)
@@ -70,21 +75,12 @@ CASES = [
     Case("instance_norm", _IMAGES, jaxnorm.instance_norm, partial(_by_row, axes=[1, 2])),
     Case("batch_norm", _IMAGES, _batch_norm, partial(_by_row, axes=[0, 1, 2], epsilon=1e-5)),
     Case("batch_renorm", _MATRIX, _training(jaxnorm.batch_renorm, rmax=3, dmax=5), exact.renorm),
-    *(
-        Case(name, _MATRIX, layer, reference, has_parameters=False)
-        for name, layer, reference in [
-            (
-                "local_response_norm",
-                partial(jaxnorm.local_response_norm, size=5, k=2, alpha=0.1, beta=0.75),
-                exact.local_response,
-            ),
-            ("l2_normalize", jaxnorm.l2_normalize, partial(exact.by_length, axis=1)),
-            ("weight_norm", jaxnorm.weight_norm, partial(exact.by_length, axis=0)),
-            ("standardize_weights", jaxnorm.standardize_weights, _standardized_weights),
-            ("spectral_norm", _spectral_norm, exact.spectral),
-            ("standardize", _running, exact.running),
-        ]
-    ),
+    _bare("local_response_norm", _local_response_norm, exact.local_response),
+    _bare("l2_normalize", jaxnorm.l2_normalize, partial(exact.by_length, axis=1)),
+    _bare("weight_norm", jaxnorm.weight_norm, partial(exact.by_length, axis=0)),
+    _bare("standardize_weights", jaxnorm.standardize_weights, _standardized_weights),
+    _bare("spectral_norm", _spectral_norm, exact.spectral),
+    _bare("standardize", _running, exact.running),
 ]
 
 

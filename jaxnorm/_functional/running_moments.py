@@ -119,7 +119,7 @@ def make_moments(mean: Any, var: Any, count: ArrayLike) -> RunningMoments:
 
 
 def _value_and_remainder(name: str, leaf: Any, low: float, dtype: Any) -> tuple[Array, Array]:
-    exact = np.asarray(leaf) if is_concrete(leaf) else leaf
+    exact: Any = np.asarray(leaf) if is_concrete(leaf) else leaf
     if not any(jnp.issubdtype(exact.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(
             f"make_moments: {name} has dtype {exact.dtype}, but must hold real numbers."

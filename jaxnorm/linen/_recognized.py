@@ -34,7 +34,7 @@ def run_in_place_of(
         twin, variables, streams = unbound(layer)
 
         def alone(variables: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-            results = []
+            results: list[Any] = []
 
             # The model's own interceptors have run already, so their part is left out.
             def innermost(proceed: Any, their_args: Any, their_kwargs: Any, context: Any) -> Any:

@@ -68,8 +68,8 @@ def audit(
 def watched(survey: Survey, root: Path, model: Any) -> Any:
     """A copy of `model` whose layers are in the survey, and will add their calls to it."""
     model = nnx.clone(model, variables=False, graph=True)
-    for path, layer in list(nnx.iter_modules(model, graph=True)):
-        path, cls = (*root, *path), type(layer)
+    for place, layer in list(nnx.iter_modules(model, graph=True)):
+        path, cls = (*root, *place), type(layer)
         if isinstance(layer, nnx.bridge.ToNNX):
             surround(layer, partial(_call_at, path))
         elif callable(layer):

@@ -109,7 +109,8 @@ def why_kept(layer: Any, flax: type) -> str | None:
 
 
 def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
-    cls, original = type(layer), origin(type(layer))
+    cls: Any = type(layer)
+    original = origin(cls)
     if adapted := base_among(layer, adapters):
         return _subclass(original, None, adapters[adapted])
     flax = flax_base(layer)

@@ -31,6 +31,11 @@ LAYERS = {
     "group": partial(jaxnorm.group_norm, num_groups=4, activation="silu"),
     "instance": jaxnorm.instance_norm,
     "lrn": lambda x, p: jaxnorm.local_response_norm(x * p),
+    "weights": lambda x, p: jaxnorm.standardize_weights(jaxnorm.weight_norm(x, p)),
+    "lengths": lambda x, p: jaxnorm.l2_normalize(jaxnorm.spectral_norm(x, p)[0]),
+    "moments": lambda x, p: jaxnorm.standardize(
+        x, jaxnorm.update_moments(jaxnorm.init_moments(p), x)
+    ),
 }
 
 
@@ -49,7 +54,7 @@ def count_kernels(text):
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_layer_lowers_to_plain_xla(name, platform):
     text = lower(LAYERS[name], platform)
-    assert "stablehlo.rsqrt" in text
+    assert ("stablehlo.sqrt" if name == "moments" else "stablehlo.rsqrt") in text
     assert "custom_call" not in text
 
 
@@ -127,7 +132,7 @@ def test_backward_blocks_follow_the_card_the_registers_and_the_traffic():
         return Tiles(1, rows, width, 2).backward_blocks(multiprocessors, sums=2)
 
     assert blocks(2**20, 8192) == 200 and blocks(2**20, 8192, multiprocessors=150) == 300
-    assert blocks(2**20, 128) >= 500
+    assert blocks(2**20, 128) == 500
     rows = 10_000
     assert 0.04 < blocks(rows, 128) * 2 * 2 * 4 / (5 * rows * 2) < 0.06
 

@@ -95,6 +95,18 @@ def test_each_instance_gets_its_own_epsilon_or_its_own_code(api):
     chain.assert_unchanged(adapters)
 
 
+@both_apis
+def test_a_recognized_norm_stays_so_on_each_shard(api):
+    chain, mesh = (
+        Chain(api, NORMS["textbook"]),
+        jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,)),
+    )
+    specs = dict(mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+    sharded = jax.shard_map(chain.function(chain.audit().adapters), **specs)
+    assert len(jaxnorm.explain(sharded, chain.variables, X)) == 1
+    assert_close(*(with_grads(f, X, chain.variables, X) for f in (sharded, chain.function())))
+
+
 WRONG = {
     "epsilon": (dict(epsilon=1e-5, scale_offset=1), "off"),
     "offset": (dict(), "off"),

@@ -104,7 +104,7 @@ def test_bad_modulation(api, modulation, error, message):
         Layer(api, "LayerNorm", 4).run(X, modulation=modulation)
 
 
-@pytest.mark.parametrize(("release", "count"), [("0.1.0", 8), ("0.2.0", 12)])
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 8), ("0.2.0", 12), ("0.3.0", 15)])
 def test_layers_that_an_earlier_release_pickled_still_run(release, count):
     saved = pickle.loads((Path(__file__).with_name("saved") / f"{release}-nnx.pickle").read_bytes())
     assert len(saved["layers"]) == count

@@ -56,8 +56,8 @@ class _Judge:
                 return Verdict("kept", "it holds other layers")
             try:
                 finding = Finding("recognized", str(recognize(call.alone(None), *call.types)))
-            except NotANorm as reason:
-                return Verdict("kept", str(reason))
+            except NotANorm as refusal:
+                return Verdict("kept", str(refusal))
             adapters = merge_adapters(adapters, ((site.type, site.recognizer),))
         status = finding.status
         try:

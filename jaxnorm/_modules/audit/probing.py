@@ -52,7 +52,7 @@ def _smaller(original: Function, variables: Types, arguments: Types) -> Types:
     return arguments
 
 
-def _draw(like: Any, floats: Callable[[Any], np.ndarray]) -> Any:
+def _draw(like: Any, floats: Callable[..., Any]) -> Any:
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.split(jax.random.key(0), like.shape)
     if like.dtype == bool:  # a mask

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._modules.audit.algebra import Mean, Parameter, Root, Sum, X
@@ -27,6 +28,7 @@ _ARITHMETIC: dict[str, Callable[..., Sum]] = {
     "rsqrt": lambda a: a**-0.5,
     "convert_element_type": lambda a: a,
     "copy": lambda a: a,
+    "pvary": lambda a: a,  # shard_map's mark on a value
 }
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _ON_PARAMETERS = (*_ARITHMETIC, *_RESHAPES, "sharding_constraint")
@@ -83,13 +85,14 @@ class Reader:
         step = self.program.steps[number]
         if step.equation is None:
             value = self.program.constants.get(number)
-            is_number = value is not None and not isinstance(value, jax.core.Tracer)
-            is_real = np.dtype(step.type.dtype).kind != "c" if is_number else False
-            return float(np.reshape(value, ())) if is_real and step.type.size == 1 else None
+            is_known = value is not None and not isinstance(value, jax.core.Tracer)
+            is_real = any(jnp.issubdtype(step.type.dtype, k) for k in (jnp.floating, jnp.integer))
+            is_number = is_known and is_real and step.type.size == 1
+            return float(np.asarray(value).item()) if is_number else None
         operands = [self.numbers[n] for n in step.operands if n in self.numbers]
         if not operands or len(operands) < len(step.operands):
             return None
-        if step.name in _RESHAPES:
+        if step.name in (*_RESHAPES, "pvary"):
             return operands[0]
         if step.type.size != 1 or step.name not in (*_ARITHMETIC, "gt", "pow", "integer_pow"):
             return None

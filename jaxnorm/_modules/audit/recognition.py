@@ -144,6 +144,10 @@ def _find_norm(program: Program, x: int) -> Norm:
     return Norm(program, x, step, formula(step))
 
 
+def _identities(tree: Any) -> Any:
+    return jax.tree.structure(tree), list(map(id, jax.tree.leaves(tree)))
+
+
 def recognize(alone: Alone, variables: Any, args: Any, kwargs: Any) -> Norm:
     """The norm that this call computes, to be called on its arrays. Otherwise, `NotANorm`."""
     arrays, rebuild = split_arrays((variables, args, kwargs))
@@ -155,10 +159,9 @@ def recognize(alone: Alone, variables: Any, args: Any, kwargs: Any) -> Norm:
 
     def call(arrays: list[Array]) -> Array:
         variables, args, kwargs = rebuild(arrays)
-        leaves, structure = jax.tree.flatten(variables)
+        before = _identities(variables)
         result, after = alone(variables, args, kwargs)
-        new_leaves, new_structure = jax.tree.flatten(after)
-        if new_structure != structure or list(map(id, new_leaves)) != list(map(id, leaves)):
+        if _identities(after) != before:
             raise NotANorm("it changes its variables")
         if not isinstance(result, Array):
             raise NotANorm("its result is not one array")

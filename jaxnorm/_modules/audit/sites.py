@@ -32,7 +32,7 @@ WRAPPER = Finding("kept", "patch leaves weight wrappers, so import this one from
 
 
 def is_ours(cls: type) -> bool:
-    return cls.__call__.__module__.startswith("jaxnorm.")
+    return str(getattr(cls.__call__, "__module__", "")).startswith("jaxnorm.")
 
 
 def is_named_norm(cls: type) -> bool:
