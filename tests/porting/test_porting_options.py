@@ -20,7 +20,7 @@ CONVERTERS = [
     pytest.param(layer, getattr(getattr(porting, source), layer), id=f"{source}.{layer}")
     for source in porting.__all__
     for layer in getattr(porting, source).__all__
-    if layer != "variables"
+    if layer not in ("variables", "wrapper")
 ]
 
 

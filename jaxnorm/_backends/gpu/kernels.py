@@ -83,7 +83,7 @@ def _backward_tile(spec: Spec, tiles: Tiles, index: Array, refs: Refs, sums: lis
         h = x * part.spread(rstd)
         for name, ref in running.items():
             term = dy * h if name == "dscale" else dy
-            ref[...] = part.read(ref) + part.without_rows(repeated, term)
+            write(ref, ..., part.read(ref) + part.without_rows(repeated, term))
         hs.append(h)
         gs.append(_scaled(part, refs, dy))
     if "dx" not in refs:
@@ -108,7 +108,7 @@ def _backward_block(
         for name, ref in running.items()
     ]
     for part, _, ref in cells:
-        ref[...] = part.zeros()
+        write(ref, ..., part.zeros())
 
     @pl.loop(jnp.int32(0), lax.div(tiles.count - block + blocks - 1, jnp.int32(blocks)))
     def walk(step: Array) -> None:

@@ -24,7 +24,7 @@ def _read(ref: Ref, layout: Any) -> Array:
 
 
 def write(ref: Ref, index: Any, values: Array) -> None:
-    """`ref[index] = values` in global memory, even where that fills only part of a sector."""
+    """`ref[index] = values`, even where that fills part of a sector or meets bank conflicts."""
     if values.ndim and hasattr(plgpu, "store"):  # where this exists, assignment refuses those
         plgpu.store(ref.at[index], values, optimized=False)
     else:

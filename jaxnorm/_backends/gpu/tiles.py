@@ -93,7 +93,7 @@ class Tiles:
         The count of registers is a fit to what ptxas reports in examples/benchmarks.
         """
         values = sum(length for _, length in self.spans) // self.team
-        registers = min(8 * math.ceil(max(24 + (4 + self.itemsize / 4) * values, 80) / 8), 256)
+        registers = min(max(24 + (16 + self.itemsize) * values // 4, 80) // 8 * 8, 256)
         return min(_REGISTERS // (THREADS * registers), _MOST_RESIDENT_BLOCKS)
 
     def backward_blocks(self, multiprocessors: int, sums: int) -> int:
