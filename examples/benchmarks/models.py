@@ -15,7 +15,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import equinox_models
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ from jax import Array
 import jaxnorm.linen
 
 Times = dict[str, float]
+EQUINOX = ("Equinox CNN", "Equinox transformer")
 
 
 def gradient(model: nn.Module, variables: Any, x: Array) -> Any:
@@ -99,6 +99,8 @@ def compare_steps(names: list[str], args: argparse.Namespace) -> None:
 
 
 def compare_equinox(names: list[str], args: argparse.Namespace) -> None:
+    import equinox_models  # late, so that the other models need no Equinox
+
     print("\n| Model | Equinox, ms | No norms, ms | Import | Removed | Compiling, over Equinox's |")
     print("|---|" + "--:|" * 5)
     for name in names:
@@ -151,7 +153,8 @@ def main() -> None:
     parser.add_argument("--backend", default="auto", choices=["auto", "xla", "cpu", "gpu"])
     args = parser.parse_args()
     names, others = (
-        [n for n in m.NETWORKS if re.search(args.only, n)] for m in (networks, equinox_models)
+        [name for name in group if re.search(args.only, name)]
+        for group in (networks.NETWORKS, EQUINOX)
     )
     if not (names or others) or min(args.seconds, args.batch) <= 0:
         parser.error("nothing to measure: check --only, --seconds and --batch")
