@@ -16,7 +16,7 @@ from jaxnorm._modules.bridges import Path
 from jaxnorm._modules.patching import Adapter, Adapters, check_adapters, check_model
 from jaxnorm.nnx._bridge import watching_linen
 from jaxnorm.nnx._graph import surround
-from jaxnorm.nnx._patch import base_among, flax_base, origin, patched, why_kept
+from jaxnorm.nnx._patch import ORIGIN, base_among, flax_base, origin, patched, why_kept
 from jaxnorm.nnx._recognized import run_recognized
 
 _PLACE = "_jaxnorm_place"  # on a watched layer: its path, which transforms then copy with it
@@ -113,9 +113,8 @@ def _watching_class(cls: Any) -> type:
             survey.sites[getattr(self, _PLACE)].calls.append(_call(self, args, kwargs))
         return cls.__call__(self, *args, **kwargs)
 
-    return type(cls)(
-        cls.__name__, (cls,), {"__call__": call}, pytree=jax.tree_util.is_tree_node(cls)
-    )
+    namespace = {"__call__": call, ORIGIN: origin(cls)}
+    return type(cls)(cls.__name__, (cls,), namespace, pytree=jax.tree_util.is_tree_node(cls))
 
 
 def _call(layer: Any, args: Any, kwargs: Any) -> Call:
@@ -123,7 +122,7 @@ def _call(layer: Any, args: Any, kwargs: Any) -> Call:
     for _, module in list(nnx.iter_modules(twin, graph=True)):
         if _PLACE in vars(module):
             delattr(module, _PLACE)
-            object.__setattr__(module, "__class__", origin(type(module).__bases__[0]))
+            object.__setattr__(module, "__class__", origin(type(module)))
 
     def alone(adapters: Adapters | None) -> Any:
         def run(parts: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -39,7 +39,7 @@ class BatchNorm(nnx.BatchNorm):
             over batches, as `finetune=True` does.
         bias_init: An initializer, a number or an array.
         scale_init: Likewise.
-        unbiased: Whether the running variance has Bessel's correction, as PyTorch's does.
+        unbiased: Whether to store the unbiased variance as the running one, as PyTorch does.
         virtual_batch_size: In training, normalizes each run of this many examples apart.
         activation: `"relu"` or `"silu"`, applied to the result in the same pass.
         mean_init: The first running mean: an initializer, a number or an array.

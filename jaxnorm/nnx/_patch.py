@@ -41,7 +41,7 @@ _READ_IF_PRESENT: dict[type, tuple[str, ...]] = {
     nnx.RMSNorm: ("mean", "var", "bias"),
 }
 
-_ORIGIN = "_jaxnorm_origin"  # on a class made here: the class that it came from
+ORIGIN = "_jaxnorm_origin"  # on a class made here: the class that it came from
 
 
 def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Model:
@@ -84,12 +84,12 @@ def patched(model: Any, adapters: Adapters) -> tuple[Any, bool]:
         else:
             object.__setattr__(layer, "__class__", _new_class(layer, dict(adapters)))
     kinds = (*_OURS.values(), nnx.bridge.ToNNX)
-    return model, any(isinstance(layer, kinds) or _ORIGIN in vars(type(layer)) for layer in layers)
+    return model, any(isinstance(layer, kinds) or ORIGIN in vars(type(layer)) for layer in layers)
 
 
 def origin(cls: type) -> Any:
     """The class that `cls` was patched from, or else itself."""
-    return vars(cls).get(_ORIGIN, cls)
+    return vars(cls).get(ORIGIN, cls)
 
 
 def base_among(layer: Any, table: Mapping[type, Any]) -> type | None:
@@ -123,7 +123,7 @@ def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
 def _subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
     """A user's class, with the call of one of our classes or with an adapter."""
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    namespace[_ORIGIN] = cls
+    namespace[ORIGIN] = cls
     # Pickle cannot find this class by its name, so it is told how to make it again.
     namespace["__reduce__"] = lambda self: (_blank, (cls, ours, adapter), self.__getstate__())
     if adapter is not None:

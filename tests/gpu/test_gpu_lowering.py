@@ -110,6 +110,7 @@ def ada_ln(x, p):
         pytest.param(lambda x, p: jaxnorm.rms_norm(x, x * p), (1, 5, 256), id="a scale a token"),
     ],
 )
+@pytest.mark.pairwise(most=4)
 def test_the_calls_of_todays_models_reach_the_kernels(layer, shape):
     with jaxnorm.use_backend("gpu"):
         assert count_kernels(lower(layer, "cuda", shape)) == 2

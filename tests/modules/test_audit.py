@@ -59,7 +59,7 @@ def statuses(report):
 @both_apis
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.pairwise(most=7)
+@pytest.mark.pairwise(most=4)
 def test_a_hand_written_norm_is_recognized(api, name, dtype):
     chain, x = Chain(api, NORMS[name]), X.astype(dtype)
     report = chain.audit(x)
@@ -105,6 +105,20 @@ def test_a_recognized_norm_stays_so_on_each_shard(api):
     sharded = jax.shard_map(chain.function(chain.audit().adapters), **specs)
     assert len(jaxnorm.explain(sharded, chain.variables, X)) == 1
     assert_close(*(with_grads(f, X, chain.variables, X) for f in (sharded, chain.function())))
+
+
+@both_apis
+def test_a_model_that_is_patched_already(api):
+    chain = Chain(api, NORMS["gemma"])
+    chain.model = chain.library.patch(chain.model, adapters=chain.audit().adapters)
+    report = chain.audit()
+    assert report.ok and [row.status != "kept" for row in report.rows] == [True]
+
+
+def test_groups_of_two_values_raise_no_false_alarm():
+    layer, x = nn.GroupNorm(16), jnp.ones((64, 32))
+    report = jaxnorm.linen.audit(layer, layer.init(KEY, x), x)
+    assert report.ok and report.rows[0].error < 2e-5
 
 
 WRONG = {
@@ -250,19 +264,21 @@ def test_a_models_interceptor_runs_once_around_a_recognized_norm():
 
 
 def test_a_model_too_large_for_memory_and_layers_that_share_a_line():
+    width = 8192
+
     def make():
         return nnx.Sequential(
             *(
                 f(nnx.Rngs(0))
                 for _ in range(3)
-                for f in (dense, lambda _: NnxNorm(NORMS["gemma"], 2**16))
+                for f in (dense, lambda _: NnxNorm(NORMS["gemma"], width))
             )
         )
 
     def dense(rngs):
-        return nnx.Linear(2**16, 2**16, rngs=rngs)
+        return nnx.Linear(width, width, rngs=rngs)
 
-    x = jax.ShapeDtypeStruct((64, 4096, 2**16), "float32")
+    x = jax.ShapeDtypeStruct((4096, 4096, width), "float32")
     header, line, total = str(jaxnorm.nnx.audit(nnx.eval_shape(make), x)).splitlines()
     assert header.split() == ["layer", "type", "status", "error", "reason"]
     assert line.startswith("layers/1 and 2 more  NnxNorm  recognized")

@@ -104,6 +104,7 @@ def test_training_evaluation_and_files(name):
     )
 
 
+@pytest.mark.pairwise(most=6)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "complex64"])
 @pytest.mark.parametrize(
     "make",

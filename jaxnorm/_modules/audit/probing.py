@@ -61,6 +61,15 @@ def _draw(like: Any, floats: Callable[..., Any]) -> Any:
     return np.asarray(floats(like.shape) if is_inexact else np.ones(like.shape)).astype(like.dtype)
 
 
+def _uneven(random: np.random.Generator, size: float, shape: tuple[int, ...]) -> np.ndarray:
+    """Values with a mean and a long tail. Neighbours lie on opposite sides of the mean.
+
+    Otherwise a small group could have almost no variance, which magnifies the original's rounding.
+    """
+    signs = (-1.0) ** sum(np.indices(shape, sparse=True))
+    return size * (0.3 + signs * (0.3 + random.exponential(0.7, shape)))
+
+
 def _dtypes(jaxpr: Any) -> Iterator[str]:
     for equation in jaxpr.eqns:
         yield from (
@@ -127,13 +136,10 @@ def compare(original: Function, ours: Function, variables: Types, arguments: Typ
     stored = [_draw(v, lambda shape: random.uniform(0.5, 1.5, shape)) for v in variables]
     error, fault = 0.0, None
     for size in _FLOAT16_MAGNITUDES if "float16" in present else _MAGNITUDES:
-        given = [_draw(a, partial(random.normal, size / 2, size)) for a in arguments]
+        given = [_draw(a, partial(_uneven, random, size)) for a in arguments]
         inputs = list(filter(_is_float, [*stored, *given]))
-        want = run_theirs(stored, given)
-        distance = _distance(run_ours(stored, given), want, inputs)
-        # The original's own rounding errors show in how it answers a change of the last bits.
-        nearby = [(a * (1 + 2**-21)).astype(a.dtype) if _is_float(a) else a for a in given]
-        if distance > rounding + 3 * _distance(run_theirs(stored, nearby), want, inputs):
+        distance = _distance(run_ours(stored, given), run_theirs(stored, given), inputs)
+        if distance > rounding:
             fault = f"it is {distance:.2g} off on inputs of size {size:g}"
         error = max(error, distance)
     if dtypes[0] != dtypes[1]:
