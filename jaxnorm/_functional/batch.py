@@ -41,19 +41,19 @@ def batch_norm(
         scale: `None`, or an array of exactly the features' shape.
         bias: Likewise.
         stats: The running statistics, from `init_stats` or the previous call.
-        training: Whether to use the batch's statistics and absorb them. Static.
+        training: Whether to use the batch's statistics, and update `stats`. It must be static.
         axis: The feature axes: -1 for NHWC, 1 for NCHW, or a tuple.
         momentum: The weight of the old statistics in an update: a number or one for each
             feature, which may be traced. `None` makes them the plain average over the
             `stats.count` batches so far and this one.
         epsilon: Added to the variance. If it is traced, JAX differentiates the XLA formulas.
-        unbiased: Whether the variance of `m` values enters the running one times `m / (m - 1)`.
+        unbiased: Whether to store the unbiased variance as the running one, as PyTorch does.
         mask: Broadcasts against `x`. Values where it is false are left out of the statistics,
             and may be NaN or infinite.
         axis_name: A mapped axis, or a tuple of them, whose shards form one batch.
         axis_index_groups: Lists of shard indices; each list forms one batch.
         virtual_batch_size: In training, normalizes each run of this many examples apart. The
-            running statistics absorb the average of those ghost batches' statistics.
+            running statistics are updated once, with the average of the runs' statistics.
         skip: An array of the shape of `x`, added to `y` in the same pass.
         activation: `"relu"` or `"silu"`, applied last, in the same pass.
         dtype: The dtype of `y`, if not that of `x`.
@@ -163,11 +163,11 @@ def renorm_schedule(
 ) -> tuple[Array, Array]:
     """The limits of `batch_renorm` at a training step. The defaults are the paper's.
 
-    The limits start at 1 and 0, which is batch norm, and open linearly after the warm-up.
+    The limits start at 1 and 0, which is batch norm, and rise linearly after the warm-up.
 
     Args:
         step: The number of steps taken, such as `stats.count`. It may be traced.
-        warmup_steps: How long the limits stay closed.
+        warmup_steps: For how many steps the limits stay at 1 and 0.
         rmax: The final limit on the ratio of deviations.
         rmax_step: The step that reaches it.
         dmax: The final limit on the difference of means.

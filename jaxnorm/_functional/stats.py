@@ -22,8 +22,8 @@ class RunningStats(NamedTuple):
     Attributes:
         mean: The running mean, of the features' shape.
         var: The running variance, of the same shape.
-        count: The number of batches absorbed: an int32 scalar, which stops at its largest value.
-            It may be a float, as after averaging, or have the features' shape, to count each apart.
+        count: The number of updates so far: an int32 scalar, which stops at `2**31 - 1`.
+            It may also be a float, as after averaging, or hold a count for each feature.
     """
 
     mean: Array

@@ -24,8 +24,8 @@ class BatchNorm(nn.BatchNorm):
         unbiased: Whether to store the unbiased variance as the running one, as PyTorch does.
         virtual_batch_size: In training, normalizes each run of this many examples apart.
         activation: `"relu"` or `"silu"`, applied to the result in the same pass.
-        mean_init: The first running mean: an initializer, a number or an array.
-        var_init: The first running variance, likewise.
+        mean_init: The initial running mean: an initializer, a number or an array.
+        var_init: The initial running variance, in the same forms.
         frozen: Whether to use the running statistics, and leave them alone, in every mode.
 
     Example:

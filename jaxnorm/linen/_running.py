@@ -19,7 +19,7 @@ class RunningNorm(nn.Module):
     """Standardizes by the moments of all inputs so far. It has no parameters.
 
     The fields of `jaxnorm.RunningMoments` are its variables in `batch_stats`. A training call
-    absorbs its input first. `init` absorbs nothing.
+    first adds its input to them. `init` adds nothing.
 
     Attributes:
         use_running_average: Whether to evaluate, leaving the moments as they are.

@@ -19,7 +19,7 @@ class RunningNorm(nnx.Module):
     """Standardizes by the moments of all inputs so far. It has no parameters.
 
     Each field of `jaxnorm.RunningMoments` is a `BatchStat` of the same name. A training call
-    absorbs its input first.
+    first adds its input to them.
 
     Args:
         num_features: The size of the feature axis, or the shape of several.

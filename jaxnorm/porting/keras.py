@@ -73,8 +73,8 @@ def batch_renorm(
 
     Args:
         *args: Those of `batch_norm`.
-        renorm_clipping: The limits `rmax`, `rmin` and `dmax`. One that is absent is open.
-        renorm: If false, the limits are closed, which is batch norm.
+        renorm_clipping: The limits `rmax`, `rmin` and `dmax`. A missing one means no limit.
+        renorm: If false, the limits are 1 and 0, which is batch norm.
         **kwargs: Those of `batch_norm`.
 
     Raises:
