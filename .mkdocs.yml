@@ -6,7 +6,7 @@ theme:
   font: false
   palette:
     primary: teal
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.sections, toc.integrate]
 extra_css: [assets/tables.css]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
 validation:
