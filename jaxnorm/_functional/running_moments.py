@@ -19,6 +19,8 @@ from jaxnorm._core.checks import (
     without_wrapping,
 )
 
+_NOT_A_SHAPE = "Give init_moments a floating-point example, such as jnp.zeros(3), not a shape."
+
 
 class RunningMoments(NamedTuple):
     """The mean and variance of all values seen so far. Every array in it is floating point.
@@ -184,13 +186,14 @@ def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list
         raise ValueError(
             f"{layer}: {argument} has the structure {jax.tree.structure(data)}, but must have that "
             f"of the example that init_moments was given: {jax.tree.structure(moments.mean)}."
+            + ("" if jax.tree.leaves(moments.mean) else f" {_NOT_A_SHAPE}")
         )
     if moments.mean is None and isinstance(data, Array | np.ndarray | float):
         dtype = jnp.result_type(data)
         if jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
                 f"{layer}: {argument} has dtype {dtype}, but has no moments because its example "
-                "was an integer or None. Give init_moments a floating-point example."
+                f"was an integer or None. {_NOT_A_SHAPE}"
             )
     leaves = []
     for (path, mean), value in parts:

@@ -136,7 +136,8 @@ def read_layer(
     if len(set(shapes.values())) > 1:
         raise ValueError(
             f"{where}: the shapes are {shapes}, but a normalization layer's are all the same. "
-            "Check the prefix. If they are meant to broadcast, pass the features' shape as shape."
+            "Check the prefix: a linear or convolutional layer is not read here. If they are meant "
+            "to broadcast, pass the features' shape as shape."
         )
     tree: Variables = {}
     for ours, key in naming.keys.items():

@@ -168,7 +168,7 @@ def variables(
     shape: int | Sequence[int] | None = None,
     ignore: str | Sequence[str] = (),
 ) -> Variables:
-    """One layer of a state dict, as the variables of our linen module.
+    """One norm layer of a state dict, as the variables of our linen module.
 
     Args:
         weights: A mapping from names to PyTorch, NumPy or JAX arrays, or an open safetensors file.

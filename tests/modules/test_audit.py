@@ -121,6 +121,14 @@ def test_groups_of_two_values_raise_no_false_alarm():
     assert report.ok and report.rows[0].error < 2e-5
 
 
+def test_a_near_miss_by_another_name_is_listed_too():
+    class Layer(NnxNorm):
+        pass
+
+    model = nnx.Sequential(Layer(NEAR_MISSES["outside"][0]), Layer(lambda x, w, b: x * w + b))
+    assert statuses(jaxnorm.nnx.audit(model, X)) == {"layers/0": "kept"}
+
+
 WRONG = {
     "epsilon": (dict(epsilon=1e-5, scale_offset=1), "off"),
     "offset": (dict(), "off"),

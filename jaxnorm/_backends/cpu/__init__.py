@@ -39,7 +39,10 @@ def select(call: ops.Call) -> Kernel | Refusal:
             return Refusal(f"only the last axes take the epsilon rule {call.spec.epsilon_rule!r}")
         mask = call.operands.get("mask")
         if mask is not None and any(mask.shape[axis] != 1 for axis in view.unmasked_axes):
-            return Refusal("the CPU kernels take no mask that varies along the features")
+            return Refusal(
+                "the CPU kernels take no mask that varies along the features, so give it size 1 "
+                "there"
+            )
         kernel = Kernel(partial(calls.run_norm, call, view), _why_xla_is_faster(call, view))
     problem = library.load().problem
     return Refusal(problem) if problem else kernel

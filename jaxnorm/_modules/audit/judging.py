@@ -9,7 +9,7 @@ import numpy as np
 from jaxnorm._core.trees import split_arrays
 from jaxnorm._modules.audit.probing import Function, compare
 from jaxnorm._modules.audit.reading import NotANorm
-from jaxnorm._modules.audit.recognition import describe, recognize
+from jaxnorm._modules.audit.recognition import NearlyANorm, describe, recognize
 from jaxnorm._modules.audit.report import Audit, Row, Status
 from jaxnorm._modules.audit.sites import Call, Finding, Site, Survey, is_named_norm
 from jaxnorm._modules.patching import Adapters, merge_adapters
@@ -20,6 +20,7 @@ class Verdict(NamedTuple):
     reason: str
     error: float | None = None
     differs: bool = False
+    is_like_a_norm: bool = True
 
 
 def _function(call: Call, adapters: Adapters | None) -> Function:
@@ -45,7 +46,8 @@ class _Judge:
             return Verdict(*site.finding[:2])
         if not site.calls:
             status = site.finding.status if site.finding else "kept"
-            return Verdict(status, "this call does not reach it, so it was not checked")
+            reason = "this call does not reach it, so it was not checked"
+            return Verdict(status, reason, is_like_a_norm=False)
         verdicts = [self._verdict_on_call(site, call) for call in site.calls]
         return max(verdicts, key=lambda v: (v.differs, v.status == "kept", v.error or 0))
 
@@ -53,11 +55,13 @@ class _Judge:
         finding, adapters = site.finding, self._adapters
         if finding is None:
             if site.has_children:
-                return Verdict("kept", "it holds other layers")
+                return Verdict("kept", "it holds other layers", is_like_a_norm=False)
             try:
                 finding = Finding("recognized", str(recognize(call.alone(None), *call.types)))
             except NotANorm as refusal:
-                return Verdict("kept", str(refusal))
+                return Verdict(
+                    "kept", str(refusal), is_like_a_norm=isinstance(refusal, NearlyANorm)
+                )
             adapters = merge_adapters(adapters, ((site.type, site.recognizer),))
         status = finding.status
         try:
@@ -92,7 +96,7 @@ def report(survey: Survey) -> Audit:
                 verdict = Verdict("kept", f"it looks like a norm, but {doubt}")
             else:
                 adapters[site.type] = site.recognizer
-        if site.finding or is_named_norm(site.type) or verdict.status == "recognized":
+        if site.finding or is_named_norm(site.type) or verdict.is_like_a_norm:
             rows.append(Row("/".join(map(str, path)), site.type, *verdict[:3]))
         ok &= not verdict.differs
     return Audit(tuple(rows), adapters, ok)

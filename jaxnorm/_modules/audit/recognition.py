@@ -30,6 +30,10 @@ _OTHER_FORMULA = "its formula is not that of a layer or RMS norm"
 is_reading: ContextVar[bool] = ContextVar("is_reading", default=False)
 
 
+class NearlyANorm(NotANorm):
+    """The layer takes a sum and a root, so it belongs in a report whatever it is called."""
+
+
 class Formula(NamedTuple):
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, whose last two are sums of parameters."""
 
@@ -178,7 +182,14 @@ def recognize(alone: Alone, variables: Any, args: Any, kwargs: Any) -> Norm:
         is_reading.reset(token)
     if jaxpr.effects:
         raise NotANorm("it has a side effect")
-    return _find_norm(Program.of(jaxpr), stored)
+    program = Program.of(jaxpr)
+    try:
+        return _find_norm(program, stored)
+    except NotANorm as refusal:
+        names = {step.name for step in program.steps if step.equation}
+        if "reduce_sum" in names and names & {"sqrt", "rsqrt", "pow"}:
+            raise NearlyANorm(*refusal.args) from None
+        raise
 
 
 def describe(error: Exception) -> str:
