@@ -5,6 +5,7 @@ CI repeats this file for each instruction set, and under the sanitizers.
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -130,7 +131,7 @@ def test_padded_sequences(channels, has_skip, activation, dtype, out):
     x, scale, bias, dy = arrays(0, (len(lengths), 200, channels), 2, dtype, out)
     mask = (np.arange(200) < np.array(lengths)[:, None])[..., None]
     x = np.where(mask | (np.arange(200) % 7 > 0)[:, None], x, np.array(np.nan, x.dtype))
-    skip = {"skip": draw(5, x.shape, out)} if has_skip else {}
+    skip = {"skip": draw(6, x.shape, out)} if has_skip else {}
     options = dict(epsilon=EPSILON, activation=activation, dtype=out, mask=mask, training=True)
     stats = jaxnorm.init_stats(channels, scale.dtype)
 
@@ -140,6 +141,8 @@ def test_padded_sequences(channels, has_skip, activation, dtype, out):
     spec = Spec((0, 1), (2,), EPSILON, jnp.dtype(out), True, activation)
     params = dict(scale=scale[None, None], bias=bias[None, None])
     want = reference.operation(spec, x=x, dy=dy, mask=mask, **params, **skip)
+    z = reference.operation(replace(spec, activation=None), x=x, mask=mask, **params, **skip)["y"]
+    assert np.abs(z).min() > 5e-7  # or else rounding would decide which side of a ReLU it is on
     expected = [want["y"], want["dx"], want["dscale"].ravel(), want["dbias"].ravel()]
     inputs = (x, scale, bias, *skip.values())
     check(with_grads(layer, dy, *inputs), expected + [want["dskip"]] * has_skip, dy, *inputs)
