@@ -21,7 +21,7 @@ Index streaming_bytes() {
 #ifdef JAXNORM_SANITIZE
   return cache >> 12;  // so that small tests check those stores
 #endif
-  return isa::streams_quickly() ? cache * 3 / 10 : INT64_MAX;
+  return isa::streams_quickly() ? cache * 9 / 16 : INT64_MAX;
 }
 
 // Turns the call into a backward pass that is given its statistics.
