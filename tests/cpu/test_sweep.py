@@ -35,7 +35,7 @@ def cases(rank, *chosen, count=21):
     rows = [(i, shape, *DTYPES[i % len(DTYPES)]) for i, shape in enumerate([*small, *chosen])]
     # Whole vectors of bfloat16, and results so large that they bypass the cache.
     rows += [(i, (5, 16, 48)[-rank:], *DTYPES[1]) for i in range(3)]
-    rows += [(3, (5, 912, 1040) if rank == 3 else (4560, 1040), *DTYPES[1])]
+    rows += [(3, (5, 912, 1056) if rank == 3 else (4560, 1056), *DTYPES[1])]
     rows += [(6, (5, 464, 1040) if rank == 3 else (2320, 1040), *DTYPES[0])]
     return pytest.mark.parametrize(("seed", "shape", "dtype", "out"), rows, ids=str)
 

@@ -158,6 +158,34 @@ Floats estimate_inverse_root(Floats v);
 
 #endif
 
+// AVX2 shuffles cheaply only within each half of a vector, so it takes sixteen-bit values as a pair
+// of vectors. The first has values 0-3 and 8-11, and the second has values 4-7 and 12-15.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr bool kHasPairs = true;
+inline Words pair_to_upper(Words pair, bool second) {
+  const __m256i zero{}, both = __m256i(pair);
+  return Words(second ? _mm256_unpackhi_epi16(zero, both) : _mm256_unpacklo_epi16(zero, both));
+}
+inline Words pair_upper_halves(Words first, Words second) {
+  return Words(_mm256_packus_epi32(__m256i(first >> 16), __m256i(second >> 16)));
+}
+inline Floats read_in_pair(const float* p, bool second) {
+  p += 4 * second;
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(p)), _mm_loadu_ps(p + 8), 1);
+}
+inline void write_in_pair(float* p, bool second, Floats v) {
+  p += 4 * second;
+  _mm_storeu_ps(p, _mm256_castps256_ps128(v));
+  _mm_storeu_ps(p + 8, _mm256_extractf128_ps(v, 1));
+}
+#else
+constexpr bool kHasPairs = false;
+Words pair_to_upper(Words pair, bool second);
+Words pair_upper_halves(Words first, Words second);
+Floats read_in_pair(const float* p, bool second);
+void write_in_pair(float* p, bool second, Floats v);
+#endif
+
 // Streaming stores bypass the caches, and must be aligned. Only finish_streaming orders them.
 constexpr size_t kLeastStreamBytes = 32;  // narrower ones are slower than ordinary stores
 #if defined(__AVX2__)

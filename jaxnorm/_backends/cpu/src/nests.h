@@ -45,7 +45,7 @@ Coefficients<T> coefficients(const Table<T>& table, bool has_padding, Load load)
 }
 
 // For channels-first arrays.
-template <class T>
+template <class T, bool Pairs>
 struct Planes {
   Index stride, after;
 
@@ -53,7 +53,7 @@ struct Planes {
   HOT_LOOPS void map(Tile<T> tile, Table<T> table, Body given) const {
     const Body body = given;
     for_runs<N>(tile, table, [&](Index, Index i, Index n, auto k) {
-      for_vectors<T, kVectorsPerStep>(n, [&](auto at) { body(at, i, k(at)); });
+      for_vectors<T, kVectorsPerStep, Pairs>(n, [&](auto at) { body(at, i, k(at)); });
     });
   }
 
@@ -61,7 +61,7 @@ struct Planes {
   HOT_LOOPS void reduce(Tile<T> tile, Table<T> table, Sums totals, Body given) const {
     const Body body = given;
     for_runs<N>(tile, table, [&](Index channel, Index i, Index n, auto k) {
-      const auto sums = sum_vectors<T, 2, 2>(n, [&](auto at, Vec<T>* sums) {
+      const auto sums = sum_vectors<T, 2, 2, Pairs>(n, [&](auto at, Vec<T>* sums) {
         const auto [u, v] = body(at, i, k(at));
         sums[0] += u;
         sums[1] += u * v;
@@ -99,7 +99,7 @@ constexpr int kLaneArrays = kCoefficients + 2;
 // For channels-last arrays, and those with a short `after`. Where rows are narrow, `fold` of them
 // make one line. A mask needs `fold` and `after` to be 1. Lines go `together` at a time, and
 // share their loads of the coefficients.
-template <class T>
+template <class T, bool Pairs = false>
 struct Lanes {
   Index stride, after, fold, together;
   const Scratch<T>& scratch;  // arrays as long as a line
@@ -145,7 +145,7 @@ struct Lanes {
 
     void add(const Terms<T>& terms) { u += terms.u, uv += terms.u * terms.v; }
     void add_to(T* sum_u, T* sum_uv) const {
-      const Whole<T> whole{at.i};  // scratch has room, and a masked store is slow to read back
+      const auto whole = at.padded();  // scratch has room, and a masked store is slow to read back
       whole.store(sum_u, whole.load(sum_u) + u);
       whole.store(sum_uv, whole.load(sum_uv) + uv);
     }
@@ -191,7 +191,7 @@ struct Lanes {
         const auto load = [at](T* p) { return at.load(p); };
         return Column<decltype(at)>{at, coefficients<N>(table, is_padding, load)};
       };
-      for_steps<T, kVectorsPerStep>(std::min(fold, end - row) * lanes, [&](auto... at) {
+      for_steps<T, kVectorsPerStep, Pairs>(std::min(fold, end - row) * lanes, [&](auto... at) {
         visit(i, i + lines * step, step, column(at)...);
       });
     }

@@ -44,7 +44,7 @@ template <bool Center, class In, class T>
 HOT_LOOPS Terms<T> sum_about(const In* x, Index width, Index count, Index n, const T* pilots) {
   Vec<T> sums[kLanes<T>], squares[kLanes<T>];
   for (Index r = 0; r < count; ++r, x += width) {
-    const auto totals = sum_vectors<T, 2, 2>(n, [&](auto at, Vec<T>* totals) {
+    const auto totals = sum_vectors<T, 2, 2, kPairsUp<In>>(n, [&](auto at, Vec<T>* totals) {
       const Vec<T> d = Center ? at.inside(at.load(x) - pilots[r]) : at.load(x);
       totals[0] += d;
       totals[1] += d * d;
@@ -271,7 +271,7 @@ class Rows {
   static void map(const Block block, const Statistics& rows, Body body) {
     for (Index r = 0, column = block.column; r < block.count; ++r, column = block.next(column)) {
       const Coefficients<T> k = block.row(rows, r);
-      for_vectors<T, Sweeps::kUnroll>(block.width, [&](auto at) {
+      for_vectors<T, Sweeps::kUnroll, Sweeps::kPairs>(block.width, [&](auto at) {
         body(at, (block.first + r) * block.width, block.with_parameters(k, at, column));
       });
     }

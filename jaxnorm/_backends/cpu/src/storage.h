@@ -25,12 +25,17 @@ Vec<Wide<Stored>> decode(Encoded<Stored> bytes) {
   }
 }
 
+// Rounds to bfloat16, in the upper half of each word, by adding half a unit in the last place.
+// Unlike an integer addition, that keeps every NaN. Exact ties go away from zero; see
+// round_to_even for where they matter.
+inline Words round_upper(Floats v) {
+  return as_words(v + as_floats(as_words(v) & 0xff800000) * 0x1p-8f);
+}
+
 template <class Stored>
 Encoded<Stored> encode(Vec<Wide<Stored>> v) {
   if constexpr (std::is_same_v<Stored, BFloat16>) {
-    // Adds half a unit in the last place. Unlike an integer addition, that keeps every NaN.
-    // Exact ties go away from zero; see round_to_even for where they matter.
-    return isa::upper_halves(as_words(v + as_floats(as_words(v) & 0xff800000) * 0x1p-8f));
+    return isa::upper_halves(round_upper(v));
   } else if constexpr (std::is_same_v<Stored, Float16>) {
     return isa::to_float16(v);
   } else {

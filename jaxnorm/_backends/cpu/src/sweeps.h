@@ -46,6 +46,7 @@ class Sweeps {
   using K = Coefficients<T>;
   static constexpr bool kIsRms = Loops == Kind::kRms, kIsAny = Loops == Kind::kAny;
   static constexpr int kUnroll = kIsAny ? 1 : kVectorsPerStep;
+  static constexpr bool kPairs = !kIsAny && kPairsUp<In> && kPairsUp<Out>;
 
   // Takes the call's arrays of the size of x. The starts and lengths of all that is swept at a
   // time are multiples of `run`.
@@ -82,7 +83,9 @@ class Sweeps {
     at.prefetch(dy_ + i, ahead);
     if (Prefetch == Prefetching::kBoth) at.prefetch(x + i, ahead);
     const V d = centred(at, i, k), dz = this->dz(at, i, k, d);
-    if (kIsAny && SELDOM(dskip_)) at.store(dskip_ + i, dz);
+    if constexpr (kIsAny) {
+      if (SELDOM(dskip_)) at.store(dskip_ + i, dz);
+    }
     return {at.inside(dz), at.inside(d * k.rstd)};
   }
 

@@ -34,8 +34,9 @@ class Typed final : public TileSweeps<T> {
   template <class Body>
   auto with_nest(Index worker, Body body) const {
     const Index stride = tiling_.channels * tiling_.after;
-    if (!tiling_.by_lanes) return body(Planes<T>{stride, tiling_.after});
-    return body(Lanes<T>{stride, tiling_.after, tiling_.fold, tiling_.together, lines_, worker});
+    if (!tiling_.by_lanes) return body(Planes<T, Sweeps::kPairs>{stride, tiling_.after});
+    return body(Lanes<T, Sweeps::kPairs>{stride, tiling_.after, tiling_.fold, tiling_.together,
+                                         lines_, worker});
   }
 
   const Sweeps sweeps_;
