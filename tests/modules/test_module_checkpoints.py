@@ -1,6 +1,7 @@
 """Checkpoints pass between Flax and jaxnorm, and from earlier releases to this one."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -12,6 +13,8 @@ from flax import linen as nn
 from flax import nnx
 from module_support import FLAX, OURS, Layer, assert_same_types, both_apis, by_path, nested_layer
 from support import assert_close, draw
+
+import jaxnorm
 
 X, TARGET = draw(0, (6, 5, 4), mean=1.0), draw(1, (6, 5, 4))
 SAVED = sorted(Path(__file__).with_name("saved").glob("*.json"))
@@ -121,3 +124,19 @@ def test_saved_nested_variables_still_open(api, path):
     assert_same_types(by_path(first), variables)
     loaded = jax.tree.structure(first).unflatten(variables[name] for name in by_path(first))
     assert_close(by_path(jax.jit(apply)(loaded)), saved[api]["results"], floor=1.0)
+
+
+def test_patched_models_and_states_that_were_pickled_give_their_old_outputs():
+    """Each model has a hand-written layer that its release recognized."""
+    saved = pickle.loads((Path(__file__).with_name("saved") / "0.3.0-patched.pickle").read_bytes())
+    x = saved["x"]
+    model, y = saved["nnx"]
+    assert_close(model(x), y)
+    model, variables, y = saved["linen"]
+    assert_close(model.apply(variables, x), y)
+    moments, y = saved["moments"]
+    assert_close(
+        jaxnorm.standardize({"x": x, "level": y["level"], "goal": x}, moments)["x"], y["x"]
+    )
+    stats, y = saved["stats"]
+    assert_close(jaxnorm.batch_norm(x, None, None, stats, training=False)[0], y)
