@@ -5,6 +5,7 @@ import pytest
 
 from jaxnorm._backends.cpu import calls
 from jaxnorm._check import accuracy, speed, verdict
+from jaxnorm._functional import stats
 
 
 @pytest.fixture
@@ -38,4 +39,41 @@ def test_a_backend_that_fails_to_compile_stops_no_other(one_layer, monkeypatch, 
     assert verdict.run(["xla", "cpu"]) == 0
     output = capsys.readouterr().out
     assert "on the cpu backend: RuntimeError: no assembler" in output
-    assert "all results are right, and 3 calls failed to compile or to run. Use the xla" in output
+    assert "all results are right, and 4 calls failed to compile or to run. Use the xla" in output
+
+
+def test_a_fault_of_the_device_loses_no_finding(one_layer, monkeypatch, capsys):
+    def fail(*args, **kwargs):
+        raise RuntimeError("illegal address")
+
+    def fault(*args):
+        monkeypatch.setattr(jax, "device_put", fail)
+        fail()
+
+    monkeypatch.setattr(calls, "run_norm", fault)
+    assert verdict.run(["xla", "cpu"]) == 1
+    output = capsys.readouterr().out
+    assert "| Layer | Shape | xla | autodiff |" in output and "| layer_norm |" in output
+    assert "FAILED: layer_norm of float32[77, 1000] on the cpu backend" in output
+    assert "the check ended early" in output
+
+
+def test_wrong_running_statistics_are_found_in_each_dtype(monkeypatch):
+    monkeypatch.setattr(accuracy, "CASES", [c for c in accuracy.CASES if "norm's" in c.name][:1])
+    monkeypatch.setattr(stats, "blend", lambda before, batch, rate: batch)
+    jax.clear_caches()
+    accuracy.check({"xla": (faults := accuracy.Faults())})
+    jax.clear_caches()
+    assert len(faults.wrong) == 3 and "of float16" in faults.wrong[2]
+
+
+def test_the_race_is_in_float32_in_64_bit_mode(x64, monkeypatch):
+    dtypes = set()
+
+    def compile_step(layer, backend, arrays):
+        dtypes.update(array.dtype.name for array in arrays)
+        return lambda *arrays: None
+
+    monkeypatch.setattr(speed, "compile_step", compile_step)
+    next(speed.measure({}))
+    assert dtypes == {"float32"}

@@ -426,7 +426,7 @@ def test_a_scan_around_a_partly_manual_mesh(name, split):
 def test_shards_of_the_features_skip_a_bad_batch_together(name):
     def update(state, x):
         if name == "moments":
-            return jaxnorm.update_moments(state, x)
+            return jaxnorm.update_moments(state, x, nonfinite="batch")
         return jaxnorm.batch_norm(x, None, None, state, training=True)[1]
 
     x = draw(0, (5, 8))

@@ -1,4 +1,4 @@
-"""Arguments that would give a wrong or a meaningless number get an error, or else a warning."""
+"""Arguments that would give a wrong or a meaningless number get an error."""
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,9 @@ def test_large_integers_do_not_wrap():
 
 
 def test_weights_are_no_mask_for_moments():
-    with pytest.raises(ValueError, match="weights are not supported"):
+    with pytest.raises(ValueError, match="Weights are not supported"):
         jaxnorm.update_moments(MOMENTS, X, mask=np.array([3, 1]))
-    with pytest.raises(ValueError, match="weights are not supported"):
+    with pytest.raises(ValueError, match="Weights are not supported"):
         jaxnorm.nnx.RunningNorm(1, rngs=nnx.Rngs(0))(X, mask=np.array([[3], [1]]))
 
 
@@ -45,12 +45,47 @@ def test_an_infinite_epsilon(call):
         call(epsilon=np.inf)
 
 
-def test_options_that_have_no_sensible_effect_warn():
-    with pytest.warns(UserWarning, match="names no axis"):
+@pytest.mark.parametrize("name", ["scale_offset", "alpha", "beta", "k"])
+def test_other_infinite_constants(name):
+    layer = jaxnorm.rms_norm if name == "scale_offset" else jaxnorm.local_response_norm
+    with pytest.raises(ValueError, match=f"{name} is inf"):
+        layer(X, **{name: np.inf})
+
+
+def batch_norm(x, mask):
+    return jaxnorm.batch_norm(x, None, None, jaxnorm.init_stats(1), training=True, mask=mask)
+
+
+@pytest.mark.parametrize("mask", [[[0.0], [-1e9]], [[3.0], [1.0]], [[0], [-1]]])
+def test_what_is_no_mask_raises_or_under_jit_gives_nan(mask):
+    def moments(x, mask):
+        return jaxnorm.update_moments(MOMENTS, x, mask=mask).mean, None
+
+    def running(x, mask):
+        layer = jaxnorm.nnx.RunningNorm(1)
+        return layer(x, mask=mask), layer.moments
+
+    def layer_norm(x, mask):
+        return jaxnorm.layer_norm(x, axis=0, mask=mask, activation="relu"), None
+
+    states = {batch_norm: jaxnorm.init_stats(1), running: MOMENTS, moments: None, layer_norm: None}
+    for call, before in states.items():
+        with pytest.raises(ValueError, match="Weights are not supported"):
+            call(X, np.array(mask))
+        y, state = jax.jit(call)(X, np.array(mask))
+        assert np.isnan(y).all()
+        assert_close(state, before, 0)
+        assert np.isfinite(jax.jit(call)(X, np.ones_like(mask))[0]).all()
+
+
+def test_options_that_have_no_sensible_effect_are_refused():
+    with pytest.raises(ValueError, match="names no axis"):
         jaxnorm.l2_normalize(X, axis=())
-    with pytest.warns(UserWarning, match="no effect without an axis_name"):
+    with pytest.raises(ValueError, match="no effect without an axis_name"):
         jaxnorm.layer_norm(X, axis_index_groups=[[0]])
-    # While it initializes, a module drops its axis name, and that is no cause for a warning.
+    with pytest.raises(ValueError, match="no BatchNorm of jaxnorm's"):
+        jaxnorm.nnx.start_finetuning(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
+    # While it initializes, a module drops its axis name, and that is no cause for an error.
     for layer in (jaxnorm.linen.LayerNorm, jaxnorm.linen.BatchNorm):
         options = {"use_running_average": False} if layer is jaxnorm.linen.BatchNorm else {}
         layer = layer(axis_name="i", axis_index_groups=[[0]], **options)

@@ -132,3 +132,9 @@ assert not {"flax", "equinox", "torch", "jax.experimental.pallas"} & sys.modules
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_nnx_that_cannot_be_imported_is_explained():
+    script = "import sys; sys.modules['flax.nnx'] = None; import jaxnorm.nnx"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install --upgrade flax "jax!=0.12.2"' in result.stderr

@@ -79,9 +79,10 @@ def test_uneven_shards_of_a_tree_pool_as_one_batch(mapping):
     ],
     ids=["empty", "padding", "nan", "inf", "overflow"],
 )
-def test_a_bad_batch_changes_nothing(batch, mask):
+def test_on_request_a_bad_batch_changes_nothing(batch, mask):
     for moments in (START, update(START, X)):
-        assert_close(update(moments, batch, mask=mask), moments, tolerance=0)
+        after = jaxnorm.update_moments(moments, batch, mask=mask, nonfinite="batch")
+        assert_close(after, moments, tolerance=0)
 
 
 def test_standardize_and_its_inverse():
@@ -176,3 +177,14 @@ def test_only_the_examples_that_are_not_finite_are_left_out(backend):
     assert_close([moments.mean, moments.var, moments.count], [*expected, 5.0])
     with pytest.raises(ValueError, match="nonfinite is 'row'"):
         jaxnorm.update_moments(moments, [a, b], nonfinite="row")
+
+
+def test_a_step_that_takes_state_can_be_exported_and_serialized():
+    def step(moments, stats, x):
+        call = dict(training=True, virtual_batch_size=4)
+        return jaxnorm.update_moments(moments, x), jaxnorm.batch_norm(x, None, None, stats, **call)
+
+    state = START, jaxnorm.init_stats(3)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4*b, 3"), "float32")
+    stored = jax.export.export(jax.jit(step))(*state, shape).serialize()
+    assert_close(jax.export.deserialize(stored).call(*state, X[0]), step(*state, X[0]))

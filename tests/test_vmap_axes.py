@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
-from support import assert_close, draw
+from support import assert_close, draw, with_grads
 
 import jaxnorm
 
@@ -103,3 +103,42 @@ def test_it_is_one_call_of_a_kernel_in_each_direction(kernels):
     step = jax.value_and_grad(lambda x, scale: jnp.vdot(named(ours)(x, scale)[0], DY), (0, 1))
     assert [choice.backend for choice in jaxnorm.explain(step, X, SCALE)] == ["cpu"]
     assert jax.jit(step).lower(X, SCALE).as_text().count("custom_call @jaxnorm") == 2
+
+
+def across_vmap(x, names="i"):
+    def one(x):
+        return jaxnorm.batch_norm(
+            x, None, None, jaxnorm.init_stats(6), training=True, axis_name=names
+        )
+
+    return jax.vmap(one, axis_name="i")(x)[0]
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_named_vmap_on_a_mesh(backend):
+    x, dy = draw(0, (4, 2, 6)), draw(1, (4, 2, 6))
+    expected = with_grads(lambda x: jax.nn.standardize(x, (0, 1), epsilon=1e-5), dy, x)
+    in_shards = jax.shard_map(
+        lambda x: across_vmap(x, ("i", "d")), in_specs=jax.P("d"), out_specs=jax.P("d")
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices()[:2])):
+        x, dy = jax.device_put((x, dy), jax.P("d"))
+        for layer in (across_vmap, in_shards):
+            assert_close(with_grads(layer, dy, x), expected, floor=1)
+
+
+def test_a_named_vmap_of_size_zero(backend):
+    assert jax.jit(across_vmap)(draw(0, (0, 2, 6))).shape == (0, 2, 6)
+
+
+def test_an_ensemble_on_one_input_shares_its_statistics_and_its_total(backend):
+    x, scales = draw(0, (5, 6)), draw(1, (3, 6))
+
+    def member(scale):
+        y, total = jaxnorm.add_rms_norm(x, x, scale)
+        z, stats = jaxnorm.batch_norm(x, scale, None, jaxnorm.init_stats(6), training=True)
+        return y + z, (total, stats)
+
+    y, shared = jax.jit(jax.vmap(member, out_axes=(0, None)))(scales)
+    assert_close((y[2], shared), jax.jit(member)(scales[2]))
+    assert_close(shared[1].mean, 0.01 * x.mean(0))

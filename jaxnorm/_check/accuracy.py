@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._check.cases import CASES, Case
-from jaxnorm._check.steps import NotServed, compile_step, first_line
+from jaxnorm._check.steps import NotServed, check_device, compile_step, first_line
 
-_TOLERANCE = {"float32": 1e-4, "bfloat16": 8e-3}  # of the largest value of a result in this dtype
+# Of the largest value of a result in this dtype.
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 8e-3, "float16": 1e-3}
 _RESULTS = ("y", "dx", "dscale", "dbias")
 
 
@@ -45,6 +46,7 @@ def _cell(case: Case, backend: str, faults: Faults) -> str:
             cells.append("-")
         except Exception as error:  # a compiler or a driver, which may raise anything
             faults.broken.append(f"{where}: {first_line(error)}")
+            check_device()
             cells.append("FAILED")
         else:
             wrong = [f"{n} is off by {e:.1e}" for n, (e, most) in errors.items() if not e <= most]
@@ -54,12 +56,12 @@ def _cell(case: Case, backend: str, faults: Faults) -> str:
     return " / ".join(cells)
 
 
-def check(backends: list[str]) -> dict[str, Faults]:
-    """Prints a table as it goes."""
-    faults = {backend: Faults() for backend in backends}
-    print("\nLargest error in values and gradients, in float32 / bfloat16. A dash: no kernel.\n")
+def check(faults: dict[str, Faults]) -> None:
+    """Checks the backends that `faults` names, and prints a table as it goes."""
+    backends = list(faults)
+    dtypes = " / ".join(_TOLERANCE)
+    print(f"\nLargest error in values and gradients, in {dtypes}. A dash: no kernel.\n")
     print("| Layer | Shape |", " | ".join(backends), "|\n|---|---|" + "---|" * len(backends))
     for case in CASES:
         cells = [_cell(case, backend, faults[backend]) for backend in backends]
         print(f"| {case.name} | {case.shape} |", " | ".join(cells), "|", flush=True)
-    return faults

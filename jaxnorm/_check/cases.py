@@ -31,6 +31,17 @@ def _training(function: Callable[..., Any], **options: Any) -> Layer:
     return layer
 
 
+def _evaluating(function: Callable[..., Any], **options: Any) -> Layer:
+    """With the running statistics that one training step on the same input leaves."""
+
+    def layer(x: Array, scale: Array, bias: Array) -> Array:
+        call = partial(function, x, scale, bias, momentum=0.25, **options)
+        _, stats = call(jaxnorm.init_stats(len(scale)), training=True)
+        return call(stats, training=False)[0]
+
+    return layer
+
+
 def _rms_norm(x: Array, scale: Array, bias: Array) -> Array:
     return jaxnorm.rms_norm(x, scale, bias=bias)
 
@@ -40,7 +51,7 @@ def _with_residual(x: Array, scale: Array, bias: Array) -> Array:
 
 
 def _spectral_norm(x: Array) -> Array:
-    return jaxnorm.spectral_norm(x, jnp.ones(x.shape[-1]))[0]
+    return jaxnorm.spectral_norm(x, jnp.ones(x.shape[-1], "float32"))[0]
 
 
 def _running(x: Array) -> Array:
@@ -75,6 +86,13 @@ CASES = [
     Case("instance_norm", _IMAGES, jaxnorm.instance_norm, partial(_by_row, axes=[1, 2])),
     Case("batch_norm", _IMAGES, _batch_norm, partial(_by_row, axes=[0, 1, 2], epsilon=1e-5)),
     Case("batch_renorm", _MATRIX, _training(jaxnorm.batch_renorm, rmax=3, dmax=5), exact.renorm),
+    Case("batch_norm's statistics", _IMAGES, _evaluating(jaxnorm.batch_norm), exact.evaluated),
+    Case(
+        "batch_renorm's statistics",
+        _MATRIX,
+        _evaluating(jaxnorm.batch_renorm, rmax=3, dmax=5),
+        exact.evaluated,
+    ),
     _bare("local_response_norm", _local_response_norm, exact.local_response),
     _bare("l2_normalize", jaxnorm.l2_normalize, partial(exact.by_length, axis=1)),
     _bare("weight_norm", jaxnorm.weight_norm, partial(exact.by_length, axis=0)),

@@ -48,6 +48,14 @@ def renorm(dy: np.ndarray, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -
     return [y, dx, dscale * r + dbias * d, dbias]
 
 
+def evaluated(dy: np.ndarray, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> Results:
+    """Batch norm in evaluation, after one step on `x` with a momentum of 0.25."""
+    rows = tuple(range(x.ndim - 1))
+    rstd = (0.25 + 0.75 * x.var(rows) + 1e-5) ** -0.5
+    h = (x - 0.75 * x.mean(rows)) * rstd
+    return [h * scale + bias, dy * scale * rstd, (dy * h).sum(rows), dy.sum(rows)]
+
+
 def by_length(dy: np.ndarray, x: np.ndarray, *, axis: int) -> Results:
     length = np.sqrt((x * x).sum(axis, keepdims=True) + 1e-12)
     y = x / length

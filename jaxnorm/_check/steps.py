@@ -31,3 +31,14 @@ def compile_step(layer: Layer, backend: str, arrays: list[Array]) -> Callable[..
 
 def first_line(error: Any) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+
+
+class DeviceLost(Exception):
+    """After a kernel's fault, a GPU fails every later call of this process."""
+
+
+def check_device() -> None:
+    try:
+        jax.block_until_ready(jax.device_put(1.0) + 1)
+    except Exception as error:  # a driver, which may raise anything
+        raise DeviceLost(first_line(error)) from error

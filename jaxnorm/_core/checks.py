@@ -6,7 +6,6 @@ The functions check an option alone, and `Checker` checks arguments against `x`.
 import math
 import numbers
 import operator
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import ACTIVATIONS, Activation, Axes
+from jaxnorm._backends.xla.values import nan_where
 from jaxnorm._core.collectives import Sync
 
 AxesLike = int | Sequence[int]
@@ -64,17 +64,20 @@ def check_scalar(layer: str, name: str, value: Any, low: float, high: float = ma
     return float(value)
 
 
-def check_constant(layer: str, name: str, value: Any, low: float = 0) -> float:
+def check_constant(
+    layer: str, name: str, value: Any, low: float = 0, *, finite: bool = True
+) -> float:
     """A real scalar that is compiled into the program."""
     _check_static(layer, name, value, "a Python number")
-    return check_scalar(layer, name, value, low)
+    constant = check_scalar(layer, name, value, low)
+    if finite and math.isinf(constant):
+        raise ValueError(f"{layer}: {name} is {constant}, but must be finite.")
+    return constant
 
 
 def check_epsilon(layer: str, value: Any, *, may_be_traced: bool = False) -> Any:
-    epsilon = (check_scalar if may_be_traced else check_constant)(layer, "epsilon", value, 0)
-    if isinstance(epsilon, float) and math.isinf(epsilon):
-        raise ValueError(f"{layer}: epsilon is inf, but must be finite.")
-    return epsilon
+    is_traced = may_be_traced and isinstance(value, jax.core.Tracer)
+    return (check_scalar if is_traced else check_constant)(layer, "epsilon", value, 0)
 
 
 def check_integers(layer: str, name: str, value: Any, low: int | None = None) -> tuple[int, ...]:
@@ -105,6 +108,29 @@ def without_wrapping(value: Any) -> Any:
 def is_concrete(value: Any) -> bool:
     """Whether its values can be seen while tracing."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def is_no_mask(values: Array, *, counts: bool) -> Array:
+    """Whether numbers other than 0 and 1 suggest weights, or an additive mask.
+
+    With `counts`, any positive value of an integer dtype means true, as in segment ids.
+    """
+    if counts and jnp.issubdtype(values.dtype, jnp.integer):
+        return jnp.any(values < 0)
+    return jnp.any((values != 0) & (values != 1))
+
+
+def spoil_unless_mask(array: Array, mask: Any, *, counts: bool = True) -> Array:
+    """`array`, but NaN if a traced `mask` holds what `Checker.mask` would refuse.
+
+    An error would take a callback, which keeps the program out of JAX's compilation cache.
+    """
+    return nan_where(is_no_mask(jnp.asarray(mask), counts=counts), array)
+
+
+def is_unchecked(mask: Any) -> bool:
+    """Whether a mask holds numbers that `Checker.mask` could not see."""
+    return not is_concrete(mask) and jnp.asarray(mask).dtype != bool
 
 
 class Checker:
@@ -211,7 +237,7 @@ class Checker:
         return array
 
     def mask(self, value: ArrayLike, *, counts: bool = True) -> Array:
-        """Boolean and of the rank of `x`. With `counts`, any whole number above 0 means true."""
+        """Boolean and of the rank of `x`. `counts` is as for `is_no_mask`."""
         mask, shape = self.array("mask", value), self.x.shape
         padded = (1,) * (len(shape) - mask.ndim) + mask.shape
         if mask.ndim > len(shape) or any(
@@ -223,18 +249,12 @@ class Checker:
             )
         if mask.dtype != bool and is_concrete(value):
             with jax.ensure_compile_time_eval():
-                values = jnp.asarray(value).astype("float32")
-                if not counts and jnp.any(values > 1):
+                if is_no_mask(jnp.asarray(value), counts=counts):
                     raise self.error(
-                        "mask has values above 1, but weights are not supported. To count each "
-                        "of those examples once, pass mask > 0."
-                    )
-                is_whole = jnp.isfinite(values) & (values >= 0) & (values == jnp.round(values))
-                if not jnp.all(is_whole):
-                    raise self.error(
-                        "mask has negative, fractional or infinite values, but must be true or 1 "
-                        "for valid values and false or 0 for padding. For an additive mask, in "
-                        "which 0 is valid, pass mask == 0. Weights are not supported."
+                        "mask has negative, fractional or infinite values, or weights above 1, but "
+                        "must be true or 1 for valid values and false or 0 for padding. For an "
+                        "additive mask, in which 0 is valid, pass mask == 0. Weights are not "
+                        "supported: to count each value once, pass mask > 0."
                     )
         return mask.astype(bool).reshape(padded)
 
@@ -252,8 +272,10 @@ class Checker:
     def sync(self, axis_name: Hashable | None, groups: IndexGroups | None) -> Sync | None:
         if axis_name is None:
             if groups is not None:
-                message = "axis_index_groups has no effect without an axis_name."
-                warnings.warn(f"{self.layer}: {message}", stacklevel=2)
+                raise self.error(
+                    "axis_index_groups has no effect without an axis_name. Pass the name of the "
+                    "mapped axis too, or leave the groups out."
+                )
             return None
         names = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
         try:
@@ -276,4 +298,4 @@ class Checker:
                 f"axis_index_groups is {groups}, but must name each of the {len(shards)} shards "
                 f"of {axis_name!r} exactly once."
             )
-        return Sync(names, tuple(group for group in members if group))
+        return Sync(names, tuple(group for group in members if group) or ((),))

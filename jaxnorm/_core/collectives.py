@@ -8,11 +8,14 @@ pools the rows that concern it.
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments, pool, pool_by
@@ -40,10 +43,33 @@ class Sync:
         manual = jax.sharding.get_abstract_mesh().manual_axes
         return tuple(name for name in self.axis_name if name not in manual)
 
+    def total(self, values: Array, names: tuple[Hashable, ...] | None = None) -> Array:
+        """The sum over all shards, or along some of the axes."""
+        names = self.axis_name if names is None else names
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return lax.psum(values, names)
+        for name in set(names) & set(self.vmap_axes()):
+            values = _vmap_sum_p.bind(values, name=name)
+        return lax.psum(values, tuple(name for name in names if name not in self.vmap_axes()))
+
     def without(self, *names: Hashable) -> "Sync | None":
         """What is left of a uniform exchange once it has been made along these axes."""
         rest = tuple(name for name in self.axis_name if name not in names)
         return Sync(rest, (tuple(range(lax.axis_size(rest))),)) if rest else None
+
+
+def _sum_if_named(mapped: Any, arrays: Any, axes: Any, *, name: Hashable) -> tuple[Array, Any]:
+    (values,), (axis,) = arrays, axes
+    if mapped.name != name:
+        return _vmap_sum_p.bind(values, name=name), axis
+    return values * mapped.size if axis is None else values.sum(axis, values.dtype), None
+
+
+# Inside `shard_map`, `lax.psum` takes the name of a `vmap` for one of the mesh, and fails.
+_vmap_sum_p = Primitive("jaxnorm_vmap_sum")
+_vmap_sum_p.def_abstract_eval(lambda values, name: values)
+ad.deflinear2(_vmap_sum_p, lambda cotangent, _, name: [_vmap_sum_p.bind(cotangent, name=name)])
+batching.fancy_primitive_batchers[_vmap_sum_p] = _sum_if_named
 
 
 def _table(sync: Sync, values: Array) -> Array:
@@ -55,7 +81,7 @@ def _table(sync: Sync, values: Array) -> Array:
         return _gather_in_groups(sync, values)
     shards, index = lax.axis_size(sync.axis_name), lax.axis_index(sync.axis_name)
     own_row = (jnp.arange(shards, dtype=index.dtype) == index).reshape(-1, *[1] * values.ndim)
-    table = lax.psum(jnp.where(own_row, values[None], 0), sync.axis_name)
+    table = sync.total(jnp.where(own_row, values[None], 0))
     if sync.groups == (tuple(range(shards)),):
         return table
     # Groups are picked out here because no collective takes them under vmap.
@@ -100,7 +126,7 @@ def _by_ghost(sync: Sync, table: Array) -> Array:
 def merge_moments(sync: Sync, local: Moments) -> tuple[Moments, Moments]:
     """The moments of the whole group, and those among them that normalize this shard."""
     if sync.is_uniform and (names := sync.vmap_axes()):  # its sums are free, and a table is not
-        local, rest = pool_by(local, partial(lax.psum, axis_name=names)), sync.without(*names)
+        local, rest = pool_by(local, partial(sync.total, names=names)), sync.without(*names)
         return (local, local) if rest is None else merge_moments(rest, local)
     table = _table(sync, jnp.stack([part.astype(local.mean.dtype) for part in local], axis=-1))
     table = table if sync.pieces is None else _by_ghost(sync, table)
@@ -115,7 +141,7 @@ def merge_sums(sync: Sync, *local: Array) -> tuple[Array, ...]:
     """Adds up arrays of the statistics' shape over the shards that share each statistic."""
     sums = jnp.stack(local, axis=-1)
     if sync.is_uniform:
-        sums = lax.psum(sums, sync.axis_name)
+        sums = sync.total(sums)
     elif sync.pieces is None:
         sums = _table(sync, sums).sum(0)
     elif sync.pieces > 1:

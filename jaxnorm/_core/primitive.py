@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxnorm._backends.operations import MASK, PARAMETER, STATISTIC, Call
+from jaxnorm._backends.operations import FORWARD, FORWARD_ONLY, MASK, PARAMETER, STATISTIC, Call
 from jaxnorm._backends.spec import Arrays, Spec
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.routing import Program, Route, choices, choose
@@ -125,11 +125,25 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], **p
     is_stack = isinstance(call.spec, Spec) and call.spec.is_stack(_call(stacks, params).x.shape[1:])
     spec = call.spec.mapped(shared=PARAMETER not in apart and not is_stack)
     params |= {"spec": spec, "route": replace(params["route"], mapped=True)}
-    return operation_p.bind(*stacks, **params), [0] * len(call.results)
+    results = operation_p.bind(*stacks, **params)
+    differing = {name for name, axis in zip(call.operands, axes, strict=True) if axis is not None}
+    if call.op is not FORWARD or differing & {"x", "mask", *FORWARD_ONLY}:
+        return results, [0] * len(results)
+    # An ensemble on one input shares its statistics and its total.
+    if mapped.size == 0 or mapped.explicit_mesh_axis:  # there is no first member to take
+        measured = {n: a for n, a in call.operands.items() if n not in differing}
+        shared = FORWARD.reference(call.spec, **measured)
+    else:
+        shared = {name: result[0] for name, result in zip(call.results, results, strict=True)}
+    pairs = [
+        (y, 0) if n == "y" else (shared[n], None)
+        for n, y in zip(call.results, results, strict=True)
+    ]
+    return [result for result, _ in pairs], [axis for _, axis in pairs]
 
 
 def _program(context: mlir.LoweringRuleContext) -> Program:
-    """The only reader of these undocumented attributes. If one goes, this raises."""
+    """It reads undocumented attributes, as does the next function. If one goes, they raise."""
     module = context.module_context
     platform = (context.platforms or module.platforms)[0]
     if module.lowering_parameters.for_export:
@@ -141,6 +155,12 @@ def _program(context: mlir.LoweringRuleContext) -> Program:
         split = axes.num_devices > 1
     obstacle = "XLA partitions this program, and would gather a kernel's input"
     return Program(platform, obstacle if split else None)
+
+
+def is_alone_with_python(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program runs on one device, in the process that lowers it."""
+    is_mapped = isinstance(context.module_context.axis_context, mlir.SPMDAxisContext)
+    return not is_mapped and _program(context).obstacle is None
 
 
 def _is_temporary(value: ir.Value, depth: int = 6) -> bool:

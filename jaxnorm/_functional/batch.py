@@ -188,7 +188,7 @@ def renorm_schedule(
     elapsed = jnp.asarray(step).astype(jnp.float32) - start
 
     def ramp(name: str, closed: float, limit: float, end: int) -> Array:
-        limit = check_constant(layer, name, limit, low=closed)
+        limit = check_constant(layer, name, limit, low=closed, finite=False)
         duration = check_constant(layer, f"{name}_step", end, low=warmup_steps) - start
         opened = closed + (limit - closed) * (elapsed / (duration or 1))
         opening = jnp.where(elapsed > 0, opened, closed)

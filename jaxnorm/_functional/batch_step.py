@@ -21,6 +21,9 @@ from jaxnorm._core.checks import (
     check_integer,
     check_scalar,
     is_concrete,
+    is_no_mask,
+    is_unchecked,
+    spoil_unless_mask,
 )
 from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.moments import Moments
@@ -62,6 +65,10 @@ def normalize_batch(
         if value is not None
     }
     state = check_stats(check, stats, features)
+    if is_unchecked(mask := options.get("mask")):  # a bad one spoils y, and updates nothing
+        scale = parameters.get("scale", jnp.ones(state.var.shape))
+        parameters["scale"] = spoil_unless_mask(scale, mask)
+        arrays["mask"] &= ~is_no_mask(jnp.asarray(mask), counts=True)
     rate = None if momentum is None else 1 - _checked_momentum(check, momentum, features)
     unbiased = check_flag(layer, "unbiased", unbiased)
     bounds = {}
@@ -147,7 +154,7 @@ def _train(
     outputs = normalize(plan, large | parameters | scalars)
     size = outputs["size"] if "size" in outputs else count(plan.spec, large["x"], large.get("mask"))
     moments = lax.stop_gradient(Moments(size, outputs["mean"], outputs["var"]))
-    ghosts = jax.tree.map(lambda array: array.reshape(len(array), *features_shape), moments)
+    ghosts = jax.tree.map(lambda array: array.reshape(array.shape[0], *features_shape), moments)
     stats, absorbed = absorb(
         plan.route.layer, stats, ghosts, rate, unbiased=unbiased, pooled=pooled, uneven=uneven
     )

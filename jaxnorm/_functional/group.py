@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
-from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_integer
+from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_flag, check_integer
 from jaxnorm._functional.stateless import Layout, normalize_stateless
 
 
@@ -71,13 +71,26 @@ def instance_norm(
     skip: ArrayLike | None = None,
     activation: Activation | None = None,
     scale_offset: float = 0.0,
+    use_scale: bool = True,
+    use_bias: bool = True,
 ) -> Array:
     """Instance normalization (Ulyanov et al. 2016, arXiv 1607.08022).
 
     Layer norm's formula and arguments, with statistics for each example and each channel: by
     default it averages over all axes but the batch axis 0 and the feature axes.
+
+    Args:
+        use_scale: If false, `scale` must be `None`. The module has this option too, and a layer
+            ported from PyTorch sets it by default.
+        use_bias: Likewise.
     """
     check = Checker("instance_norm", x)
+    for name, is_used, value in (("scale", use_scale, scale), ("bias", use_bias, bias)):
+        if not check_flag(check.layer, f"use_{name}", is_used) and value is not None:
+            raise check.error(
+                f"there is a {name}, but use_{name} is False. If the options are ported from a "
+                "PyTorch layer that has parameters, give the porting function affine=True."
+            )
     layout = instance_layout(check, axis, reduction_axes)
     if not layout.features and reduction_axes is None:
         raise check.error("axis is empty, but must name the channel axis, such as axis=-1.")

@@ -5,7 +5,6 @@ and a smaller scale, and runs on the same kernels.
 """
 
 import math
-import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -119,8 +118,10 @@ def l2_normalize(
     check = Checker("l2_normalize", x)
     axes = check.axes("axis", axis)
     if not axes and check.x.ndim:
-        message = "l2_normalize: axis names no axis, so each value becomes its sign."
-        warnings.warn(message, stacklevel=2)
+        raise check.error(
+            "axis names no axis, so each value would become its sign. Name the axes to sum over, "
+            "such as axis=-1."
+        )
     layout = Layout(features=axes, reduced=axes, center=False)
     return _divide(
         check, layout, None, by_length=True, epsilon=epsilon, epsilon_rule=epsilon_rule, dtype=dtype

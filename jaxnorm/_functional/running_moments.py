@@ -1,6 +1,7 @@
 """The state of a running normalizer, and applying it to data."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -44,6 +45,29 @@ class RunningMoments(NamedTuple):
 
 
 RunningMoments.__module__ = "jaxnorm"  # pickles name this path, so this file is free to move
+jax.export.register_namedtuple_serialization(
+    RunningMoments, serialized_name="jaxnorm.RunningMoments"
+)
+
+
+@cache
+def _with_integers(paths: tuple[str, ...]) -> type[RunningMoments]:
+    """The class of moments whose example had integers at these `paths`.
+
+    The fields have `None` there, as they have for a part that was left out on purpose. Only the
+    class can tell the two apart without changing the form of a checkpoint.
+    """
+    if not paths:
+        return RunningMoments
+    namespace = {"__slots__": (), "__module__": "jaxnorm", "integers": paths}
+    namespace["__reduce__"] = lambda self: (_unpickled, (paths, *self))  # type: ignore[assignment]
+    cls = type("RunningMoments", (RunningMoments,), namespace)
+    name = f"jaxnorm.RunningMoments{paths}"
+    return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+
+
+def _unpickled(paths: tuple[str, ...], *fields: Any) -> RunningMoments:
+    return _with_integers(paths)(*fields)
 
 
 def init_moments(example: Any) -> RunningMoments:
@@ -51,9 +75,9 @@ def init_moments(example: Any) -> RunningMoments:
 
     Args:
         example: An array or a pytree of arrays, without batch axes. Only shapes and dtypes are
-            read, so `jax.ShapeDtypeStruct`s will do. Integer and boolean leaves get no moments,
-            and nor does any part of the data that has `None` here. The others' moments are
-            float32, or float64 for float64.
+            read, so `jax.ShapeDtypeStruct`s will do. Any part of the data that has `None` here
+            gets no moments. Nor do integer and boolean leaves, whose data must then be such too.
+            The others' moments are float32, or float64 for float64.
 
     Example:
         ```python
@@ -63,6 +87,7 @@ def init_moments(example: Any) -> RunningMoments:
         assert moments.mean["position"].shape == (3,) and moments.mean["level"] is None
         ```
     """
+    integers: dict[str, None] = {}
 
     def filled(value: float) -> Any:
         def fill(path: Any, leaf: Any) -> Array | None:
@@ -72,6 +97,7 @@ def init_moments(example: Any) -> RunningMoments:
                 name = _name("example", path)
                 raise TypeError(f"init_moments: {name} has dtype {leaf.dtype}, but must be real.")
             if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                integers[_name("", path)] = None
                 return None
             dtype = jax.dtypes.canonicalize_dtype(working_dtype(leaf.dtype))
             return jnp.full_like(leaf, value, dtype)
@@ -82,7 +108,9 @@ def init_moments(example: Any) -> RunningMoments:
     dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(mean)))
     # No two fields share an array, so that jit can be given them to overwrite.
     count, count_remainder = jnp.zeros((), dtype), jnp.zeros((), dtype)
-    return RunningMoments(mean, filled(1), count, filled(0), filled(0), count_remainder)
+    return _with_integers(tuple(integers))(
+        mean, filled(1), count, filled(0), filled(0), count_remainder
+    )
 
 
 def make_moments(mean: Any, var: Any, count: ArrayLike) -> RunningMoments:
@@ -174,6 +202,16 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
+def _refuse_floats(layer: str, name: str, value: Any) -> None:
+    if isinstance(value, Array | np.ndarray | np.generic | float):
+        dtype = jnp.result_type(value)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"{layer}: {name} has dtype {dtype}, but has no moments because its example was "
+                f"an integer. {_NOT_A_SHAPE} To leave a part of the data out, write None there."
+            )
+
+
 def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list[Leaf]:
     """The leaves of `data` that have moments, in the order of the leaves of `moments.mean`."""
     structure: Any
@@ -188,16 +226,11 @@ def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list
             f"of the example that init_moments was given: {jax.tree.structure(moments.mean)}."
             + ("" if jax.tree.leaves(moments.mean) else f" {_NOT_A_SHAPE}")
         )
-    if moments.mean is None and isinstance(data, Array | np.ndarray | float):
-        dtype = jnp.result_type(data)
-        if jnp.issubdtype(dtype, jnp.inexact):
-            raise TypeError(
-                f"{layer}: {argument} has dtype {dtype}, but has no moments because its example "
-                f"was an integer or None. {_NOT_A_SHAPE}"
-            )
     leaves = []
     for (path, mean), value in parts:
         if mean is None:
+            if not path or _name("", path) in getattr(moments, "integers", ()):
+                _refuse_floats(layer, _name(argument, path), value)
             continue
         name = _name(argument, path)
         x = Checker(layer, 0.0).array(name, without_wrapping(value))
@@ -220,14 +253,17 @@ def _map(layer: str, name: str, data: Any, moments: Any, epsilon: float, formula
     moments = check_moments(layer, moments)
     epsilon = check_epsilon(layer, epsilon, may_be_traced=True)
     results = []
-    means, variances = jax.tree.leaves(moments.mean), jax.tree.leaves(moments.var)
-    for leaf, mean, var in zip(match(layer, name, data, moments), means, variances, strict=True):
+    fields = map(jax.tree.leaves, (moments.mean, moments.mean_remainder, moments.var))
+    for leaf, *arrays in zip(match(layer, name, data, moments), *fields, strict=True):
         x = leaf.check.x
-        wide = working_dtype(x.dtype, mean.dtype)
-        mean, var = (jnp.expand_dims(a, range(len(leaf.batch_shape))) for a in (mean, var))
+        wide = working_dtype(x.dtype, arrays[0].dtype)
+        batch_axes = range(len(leaf.batch_shape))
+        mean, remainder, var = (jnp.expand_dims(a, batch_axes).astype(wide) for a in arrays)
+        if wide != arrays[0].dtype:  # x can show what the state's own dtype rounds away
+            mean += remainder
         with jax.named_scope(layer):
-            deviation = jnp.sqrt(var.astype(wide) + jnp.asarray(epsilon, wide))
-            y = formula(x.astype(wide), mean.astype(wide), deviation)
+            deviation = jnp.sqrt(var + jnp.asarray(epsilon, wide))
+            y = formula(x.astype(wide), mean, deviation)
         results.append(y.astype(x.dtype))
 
     def pick(mean: Array | None, part: Any) -> Any:

@@ -1,7 +1,7 @@
 """Spectral normalization, by power iteration."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,60 +15,83 @@ from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_integer
 from jaxnorm._core.meshes import sharded_like, vary_together
 from jaxnorm._functional.lengths import kernel_layout
 
+# In which order a step of the iteration renews the two vectors.
+Order = Literal["vu", "uv"]
+
 
 class Spectral(NamedTuple):
     kernel: Array
-    u: Array
+    u: Array  # of the output features' shape
+    v: Array | None  # of the shape of the other axes, if it is stored
     sigma: Array  # the estimate of the largest singular value
 
 
 def normalize_spectrally(
-    check: Checker, u: ArrayLike, axis: AxesLike, steps: int, epsilon: float, rule: EpsilonRule
+    check: Checker,
+    u: ArrayLike,
+    axis: AxesLike,
+    steps: int,
+    epsilon: float,
+    rule: EpsilonRule,
+    v: Array | None = None,
+    order: Order = "vu",
 ) -> Spectral:
-    """`rule` says how epsilon keeps the iteration's vectors from a division by zero."""
+    """`rule` says how epsilon keeps the iteration's vectors from a division by zero.
+
+    Without a stored `v`, it is derived from `u`, even if there is no step to take.
+    """
     layout = kernel_layout(check, axis)
     u = check.per_feature("u", check.floats("u", u), layout.features)
+    v = None if v is None else check.per_feature("v", check.floats("v", v), layout.reduced)
     steps = check_integer(check.layer, "steps", steps, low=0)
     epsilon = check_epsilon(check.layer, epsilon)
     wide = working_dtype(check.x.dtype, u.dtype)
     spec = Spec(layout.reduced, layout.features, epsilon, wide, center=False, epsilon_rule=rule)
-    like = Spectral(check.x, u, jnp.zeros(()))
+    like = Spectral(check.x, u, v, jnp.zeros(()))
     with jax.named_scope(check.layer):
-        return sharded_like(like, partial(_compute, spec, steps), check.x, u)
+        return sharded_like(like, partial(_compute, spec, steps, order), check.x, (u, v))
 
 
-@partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _compute(spec: Spec, steps: int, kernel: Array, start: Array) -> Spectral:
-    order = (*spec.reduced, *spec.features)
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _compute(spec: Spec, steps: int, order: Order, kernel: Array, start: Any) -> Spectral:
     # Only directions matter. At a size near 1, no square leaves the range or comes near epsilon.
-    wide, u = widen(kernel, spec.dtype), start.astype(spec.dtype)
+    wide = widen(kernel, spec.dtype)
     size = magnitude(wide)
-    wide, u = wide / size, u / magnitude(u)
-    matrix = wide.transpose(order)
-    fixed, u = vary_together(lax.stop_gradient((matrix, u)))
+    wide = wide / size
+    matrix = wide.transpose(*spec.reduced, *spec.features)
+    vectors = jax.tree.map(lambda vector: vector.astype(spec.dtype), start)
+    fixed, (u, v) = vary_together(lax.stop_gradient((matrix, vectors)))
     dot = partial(jnp.tensordot, precision=lax.Precision.HIGHEST)
 
     def unit(vector: Array) -> Array:
         return vector * inverse_deviation(spec, vector, jnp.sum(vector * vector))
 
-    def partner(u: Array) -> Array:
+    def v_from(u: Array) -> Array:
         return unit(dot(fixed, u, u.ndim))
 
-    def step(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        v = partner(pair[0])
-        return unit(dot(v, fixed, v.ndim)), v
+    def u_from(v: Array) -> Array:
+        return unit(dot(v, fixed, v.ndim))
 
-    if steps == 0:
-        u = unit(u)
-        v = partner(u)
-    else:
-        u, v = step(0, (u, u))
-        u, v = lax.fori_loop(1, steps, step, (u, v))
+    def step(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        if order == "vu":
+            return u_from(v := v_from(pair[0])), v
+        return (u := u_from(pair[1])), v_from(u)
+
+    if steps:
+        first = step(0, jax.tree.map(lambda vector: vector / magnitude(vector), (u, v)))
+        u, v = lax.fori_loop(1, steps, step, first)
+    elif v is None:
+        u = unit(u / magnitude(u))
+        v = v_from(u)
     sigma = jnp.sum(dot(v, matrix, v.ndim) * u)
     normalized = (wide / jnp.where(sigma == 0, 1, sigma)).astype(kernel.dtype)
-    # A u of zeros or NaN would stay so, even once the kernel has become an ordinary one.
-    kept = jnp.where(sigma > 0, u.astype(start.dtype), start) if steps else start
-    return Spectral(normalized, lax.stop_gradient(kept), lax.stop_gradient(sigma * size))
+
+    def kept(old: Array | None, new: Array) -> Array | None:
+        """A vector of zeros or NaN would stay so, even once the kernel is an ordinary one."""
+        return old if old is None or not steps else jnp.where(sigma > 0, new.astype(old.dtype), old)
+
+    state: Any = lax.stop_gradient((kept(start[0], u), kept(start[1], v), sigma * size))
+    return Spectral(normalized, *state)
 
 
 def spectral_norm(

@@ -17,7 +17,13 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import Arrays, Axes, Spec, promoted, working_dtype
 from jaxnorm._backends.xla.activations import FORMULAS
 from jaxnorm._backends.xla.values import clean_overflow, clean_padding, is_kept, widen
-from jaxnorm._core.checks import Checker, check_constant, check_flag
+from jaxnorm._core.checks import (
+    Checker,
+    check_constant,
+    check_flag,
+    is_unchecked,
+    spoil_unless_mask,
+)
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
 from jaxnorm._core.passes import Plan, normalize
 from jaxnorm._core.primitive import INLINE
@@ -61,6 +67,9 @@ def normalize_stateless(
         check_flag(check.layer, "cast_before_scale", cast_before_scale),
     )
     parameters = _checked_parameters(check, layout, scale, bias, modulation)
+    if is_unchecked(mask := options.get("mask")):
+        unit = jnp.full([check.x.shape[axis] for axis in layout.features], 1.0 - scale_offset)
+        parameters["scale"] = spoil_unless_mask(parameters.get("scale", unit), mask)
     unreduced = set(range(check.x.ndim)) - set(layout.reduced)
     with jax.named_scope(check.layer):
         if plan.route.wants_kernels and splits_only(check.x, unreduced):

@@ -14,6 +14,7 @@ from jaxnorm._backends.spec import Axes, working_dtype
 from jaxnorm._core.checks import Checker, check_dtype, check_integers, is_concrete
 from jaxnorm._core.meshes import on_all_features
 from jaxnorm._core.moments import Moments, along, pool, weighted_mean
+from jaxnorm._functional.rounding import dithered, exact_sum
 
 
 class RunningStats(NamedTuple):
@@ -31,12 +32,18 @@ class RunningStats(NamedTuple):
     count: Array  # type: ignore[assignment]  # hides tuple.count
 
 
-def init_stats(shape: int | Sequence[int], dtype: DTypeLike = jnp.float32) -> RunningStats:
+jax.export.register_namedtuple_serialization(RunningStats, serialized_name="jaxnorm.RunningStats")
+
+# From this count on, the steps of a plain average may be too small for float32.
+_LONG_AVERAGE = 256
+
+
+def init_stats(shape: int | Sequence[int], dtype: DTypeLike = float) -> RunningStats:
     """Fresh running statistics: mean 0, variance 1 and count 0.
 
     Args:
         shape: The features' shape.
-        dtype: The dtype that they keep. Half precision rounds small updates away.
+        dtype: The dtype that they keep. By default float32, or float64 in JAX's 64-bit mode.
     """
     dtype = check_dtype("init_stats", dtype)
     try:
@@ -65,10 +72,12 @@ def check_stats(check: Checker, stats: Any, features: Axes, option: str = "axis"
             f"stats.count has shape {count.shape} and dtype {count.dtype}, but must be an integer "
             f"or a float: a scalar, or of the features' shape {var.shape}."
         )
+    if jnp.issubdtype(count.dtype, jnp.floating):  # half precision would soon stop counting
+        count = count.astype(working_dtype(count.dtype))
     return RunningStats(mean, var, count)
 
 
-def _bessel(size: Array, unbiased: bool) -> Array | float:
+def bessel(size: Array, unbiased: bool) -> Array | float:
     """The factor from the biased variance to the one that is stored."""
     return jnp.maximum(size, 1) / jnp.maximum(size - 1, 1) if unbiased else 1.0
 
@@ -82,25 +91,36 @@ def blend(before: Array, batch: Array, rate: Array | float) -> Array:
 
 
 def _moving_average(
-    old: RunningStats, ghosts: Moments, rate: Array | float | None, unbiased: bool
+    stats: RunningStats, ghosts: Moments, rate: Array | float | None, unbiased: bool
 ) -> tuple[Array, Array]:
-    mean, var = ghosts.mean, ghosts.var * _bessel(ghosts.size, unbiased)
+    mean, var = ghosts.mean, ghosts.var * bessel(ghosts.size, unbiased)
     if mean.shape[0] == 1:
         mean, var = mean[0], var[0]
     else:
         mean, var = (weighted_mean(values, ghosts.size, along(0))[0] for values in (mean, var))
-    rate = 1 / (old.count.astype(var.dtype) + 1) if rate is None else rate
-    return blend(old.mean, mean, rate), blend(old.var, var, rate)
+    is_plain = rate is None
+    weight = 1 / (stats.count.astype(var.dtype) + 1) if rate is None else rate
+
+    def moved(stored: Array, batch: Array) -> Array:
+        before, is_half = stored.astype(batch.dtype), stored.dtype.itemsize < 4
+        nearest = blend(before, batch, weight).astype(stored.dtype)
+        if not (is_half or is_plain) or jnp.iscomplexobj(batch):
+            return nearest
+        total = exact_sum(before, (batch - before) * jnp.asarray(weight).astype(batch.dtype))
+        could_stall = weight < 1 if is_half else stats.count >= _LONG_AVERAGE
+        return jnp.where(could_stall, dithered(total, stored.dtype, stats.count), nearest)
+
+    return moved(stats.mean, mean), moved(stats.var, var)
 
 
 def _pool(old: RunningStats, ghosts: Moments, unbiased: bool) -> tuple[Array, Array]:
     size = old.count.astype(ghosts.size.dtype)
-    mean, var = (jnp.where(size > 0, v, 0) for v in (old.mean, old.var / _bessel(size, unbiased)))
+    mean, var = (jnp.where(size > 0, v, 0) for v in (old.mean, old.var / bessel(size, unbiased)))
     parts = jax.tree.map(
         lambda a, b: jnp.concatenate([a[None], b]), Moments(size, mean, var), ghosts
     )
     pooled = pool(parts, axis=0)
-    return pooled.mean, pooled.var * _bessel(pooled.size, unbiased)
+    return pooled.mean, pooled.var * bessel(pooled.size, unbiased)
 
 
 def advance(count: Array, absorbed: Array) -> Array:
@@ -157,12 +177,12 @@ def absorb(
         return array.astype(working_dtype(array.dtype, stats.var.dtype, ghosts.var.dtype))
 
     old = stats._replace(mean=widen(stats.mean), var=widen(stats.var))
-    ghosts = jax.tree.map(widen, ghosts)
+    stats, ghosts = lax.stop_gradient((stats, jax.tree.map(widen, ghosts)))
     size = ghosts.size.sum(0)
     if pooled:
         mean, var = _pool(old, ghosts, unbiased)
     else:
-        mean, var = _moving_average(old, ghosts, rate, unbiased)
+        mean, var = _moving_average(stats, ghosts, lax.stop_gradient(rate), unbiased)
     mean, var = mean.astype(stats.mean.dtype), var.astype(stats.var.dtype)
     overflows = (size > 0) & _finite(old.mean, old.var) & ~_finite(mean, var)
     is_sound = jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])

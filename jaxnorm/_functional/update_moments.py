@@ -1,25 +1,32 @@
 """How `RunningMoments` absorbs a batch."""
 
 import math
+import operator
 from collections.abc import Hashable
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorm._backends.spec import Arrays, Shape
-from jaxnorm._backends.xla.tuning import barrier
-from jaxnorm._core.checks import Checker
-from jaxnorm._core.meshes import on_all_features, sharded_like
+from jaxnorm._backends.spec import Arrays, Shape, working_dtype
+from jaxnorm._backends.xla.values import nan_where
+from jaxnorm._core.checks import Checker, is_no_mask, is_unchecked
+from jaxnorm._core.collectives import merge_moments
+from jaxnorm._core.meshes import on_all_features, sharded_like, vary_together
 from jaxnorm._core.moments import Moments, pool
 from jaxnorm._core.passes import Plan
+from jaxnorm._core.refusal import refuse_if
 from jaxnorm._functional.inputs import plan_call
+from jaxnorm._functional.rounding import Total, add, add_integer, narrowed
 from jaxnorm._functional.running_moments import Leaf, RunningMoments, check_moments, match
 
-Nonfinite = Literal["batch", "example"]
+_FEWEST_VALUES_TO_TRY = 384
+
+Nonfinite = Literal["value", "example", "batch"]
 
 
 def update_moments(
@@ -28,7 +35,7 @@ def update_moments(
     *,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
-    nonfinite: Nonfinite = "batch",
+    nonfinite: Nonfinite = "value",
 ) -> RunningMoments:
     """The moments of all values so far and `batch` together. They carry no gradient.
 
@@ -38,8 +45,13 @@ def update_moments(
         mask: Of the leading axes' shape, in which any size may be 1. Where it is false, an
             example is left out. It holds no weights: 1 and 0 are the only numbers allowed.
         axis_name: The axis or axes of `shard_map`, `pmap` or `vmap` to pool over as well.
-        nonfinite: What a NaN or an infinity outside the padding leaves out: the whole `"batch"`,
-            which then changes nothing, or only the `"example"` that holds it, on all leaves.
+        nonfinite: What a NaN or an infinity outside the padding leaves out. With `"value"`, a
+            feature's other values stand for the whole batch. With `"example"`, the example that
+            holds it is left out, on all leaves. Under both, a feature stays as it was if it has no
+            value left, or if its squares overflow. With `"batch"`, nothing at all changes.
+
+    Returns:
+        Moments of the same dtypes, except that those in half precision become float32.
 
     Example:
         ```python
@@ -52,9 +64,11 @@ def update_moments(
         ```
     """
     layer = "update_moments"
-    moments = check_moments(layer, moments)
-    if not isinstance(nonfinite, str) or nonfinite not in ("batch", "example"):
-        raise ValueError(f"{layer}: nonfinite is {nonfinite!r}, but must be 'batch' or 'example'.")
+    moments = _in_working_dtype(check_moments(layer, moments))
+    if not isinstance(nonfinite, str) or nonfinite not in get_args(Nonfinite):
+        raise ValueError(
+            f"{layer}: nonfinite is {nonfinite!r}, but must be one of {get_args(Nonfinite)}."
+        )
     leaves = match(layer, "batch", batch, moments)
     if not leaves:
         return moments
@@ -64,15 +78,36 @@ def update_moments(
     for leaf, mean in zip(leaves, jax.tree.leaves(moments.mean), strict=True):
         axes = range(leaf.check.x.ndim)
         features, reduced = tuple(axes[len(batch_shape) :]), tuple(axes[: len(batch_shape)])
+        dtype = working_dtype(leaf.check.x.dtype, mean.dtype)
         plan, arrays = plan_call(
-            leaf.check, features, reduced, epsilon=0, axis_name=axis_name, dtype=mean.dtype
+            leaf.check, features, reduced, epsilon=0, axis_name=axis_name, dtype=dtype
         )
         if valid is not None:
             arrays["mask"] = valid.reshape(valid.shape + (1,) * mean.ndim)
         plans.append(plan)
         inputs.append(arrays)
     with jax.named_scope(layer):
-        return sharded_like(moments, partial(_update, tuple(plans), nonfinite), moments, inputs)
+        new = sharded_like(moments, partial(_update, tuple(plans), nonfinite), moments, inputs)
+        if not is_unchecked(mask):
+            return new
+        is_wrong = is_no_mask(jnp.asarray(mask), counts=False)
+        if plans[0].sync is not None:
+            is_wrong = plans[0].sync.total(is_wrong.astype(jnp.int32)) > 0
+        return new._replace(mean=jax.tree.map(partial(nan_where, is_wrong), new.mean))
+
+
+def _in_working_dtype(moments: RunningMoments) -> RunningMoments:
+    """For a state that was cast with its model. Half precision can neither count nor average."""
+    if all(leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(moments)):
+        return moments
+    moments = jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf.dtype)), moments)
+    is_whole = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(moments)]).all()
+    message = (
+        "update_moments: moments overflowed when it was cast to half precision. Load it again, "
+        "and keep it in float32: cast only the parameters."
+    )
+    is_lost = refuse_if(~is_whole, message)
+    return moments._replace(mean=jax.tree.map(partial(nan_where, is_lost), moments.mean))
 
 
 def _common_batch_shape(leaves: list[Leaf]) -> Shape:
@@ -111,58 +146,59 @@ def _examples(plan: Plan, inputs: Arrays) -> Array:
         examples = jnp.sum(valid, dtype=jnp.uint32)
     else:
         examples = jnp.asarray(math.prod(shape), jnp.uint32)
-    return examples if plan.sync is None else lax.psum(examples, plan.sync.axis_name)
+    return examples if plan.sync is None else plan.sync.total(examples)
 
 
-def _measure(plan: Plan, inputs: Arrays) -> Moments:
-    """One leaf's moments over all shards, in the shape and dtype of its state."""
-    moments, _ = plan.measure(inputs["x"], inputs.get("mask"))
-    return jax.tree.map(lambda a: a.squeeze(plan.spec.reduced).astype(plan.spec.dtype), moments)
+def _measure(plan: Plan, nonfinite: Nonfinite, inputs: Arrays) -> Moments:
+    """One leaf's moments over all shards, in the shape of its state."""
+    x, mask, alone = inputs["x"], inputs.get("mask"), replace(plan, sync=None)
+    if nonfinite == "value":
+        local = _measure_finite(alone, x, mask)
+    else:
+        local, _ = alone.measure(x, mask)
+    whole = local if plan.sync is None else merge_moments(plan.sync, local)[0]
+    return jax.tree.map(lambda a: a.squeeze(plan.spec.reduced).astype(plan.spec.dtype), whole)
 
 
-class _Total(NamedTuple):
-    """A sum that keeps absorbing steps far below its last bit. In float32 it holds 48 bits."""
+def _measure_finite(plan: Plan, x: Array, mask: Array | None) -> Moments:
+    """A mask for each value rules the kernels out, so a large batch first tries without one."""
+    by_xla = replace(plan, route=replace(plan.route, requested="xla"))
 
-    value: Array
-    remainder: Array  # what rounding left out of the value
+    def carefully(is_needed: Array | bool) -> Moments:
+        return by_xla.measure(x, jnp.isfinite(x) & is_needed & (True if mask is None else mask))[0]
 
+    if not isinstance(x.size, int) or x.size < _FEWEST_VALUES_TO_TRY:
+        return carefully(True)
 
-def _exact_sum(a: Array, b: Array) -> _Total:
-    """Knuth's two-sum. The barrier keeps XLA from simplifying the remainder to zero."""
-    value = barrier(a + b)
-    b_part = value - a
-    return _Total(value, (a - (value - b_part)) + (b - b_part))
+    def again(state: tuple[Array, Moments]) -> tuple[Array, Moments]:
+        return jnp.zeros_like(state[0]), carefully(state[0])
 
-
-def _add(total: _Total, step: Array) -> _Total:
-    value, lost = _exact_sum(total.value, step)
-    return _exact_sum(value, total.remainder + lost)
-
-
-def _add_integer(total: _Total, step: Array) -> _Total:
-    """Exact for any uint32, which goes in two pieces that float32 holds."""
-    low = step % 2**16
-    dtype = total.value.dtype
-    return _add(_add(total, (step - low).astype(dtype)), low.astype(dtype))
+    first = plan.measure(x, mask)[0]
+    # Unlike a `cond`, this loop is skipped under `vmap` too, unless some member needs it.
+    start = vary_together((~jnp.all(jnp.isfinite(first.var)), first))
+    return lax.while_loop(lambda state: state[0], lambda s: vary_together(again(s)), start)[1]
 
 
-def _absorb(size: Array, mean: _Total, var: _Total, batch: Moments) -> tuple[_Total, _Total]:
-    """The mean and variance of `size` values and a batch together.
+def absorb(size: Array, mean: Total, var: Total, batch: Moments) -> tuple[Total, Total]:
+    """The mean and variance of `size` values and a batch together, in the batch's dtype.
 
     Pooling is unchanged by an offset to all means, or to all variances. Measured from the larger
     set's, it gives the small steps to add to those, with nothing rounded away.
     """
+    size, mean, var = jax.tree.map(
+        lambda a: a.astype(batch.var.dtype) if jnp.isrealobj(a) else a, (size, mean, var)
+    )
     sizes = jnp.stack([jnp.broadcast_to(size, batch.size.shape), batch.size])
 
-    def from_larger(old: _Total, value: Array) -> tuple[_Total, Array]:
-        new = _Total(value, jnp.zeros_like(value))
+    def from_larger(old: Total, value: Array) -> tuple[Total, Array]:
+        new = Total(value, jnp.zeros_like(value))
         origin = jax.tree.map(lambda a, b: jnp.where(size >= batch.size, a, b), old, new)
         gaps = [(t.value - origin.value) + (t.remainder - origin.remainder) for t in (old, new)]
         return origin, jnp.stack(gaps)
 
     (mean, means), (var, variances) = from_larger(mean, batch.mean), from_larger(var, batch.var)
     steps = pool(Moments(sizes, means, variances), axis=0)
-    return _add(mean, steps.mean), _add(var, steps.var)
+    return add(mean, steps.mean), add(var, steps.var)
 
 
 def _only_finite(old: RunningMoments, rank: int, inputs: list[Arrays]) -> list[Arrays]:
@@ -182,25 +218,32 @@ def _update(
     old, inputs = lax.stop_gradient((old, inputs))
     if nonfinite == "example":
         inputs = _only_finite(old, len(plans[0].spec.reduced), inputs)
-    structure: Any = jax.tree.structure(old.mean)
-
-    def totals(values: object, remainders: object) -> list[_Total]:
-        return list(map(_Total, jax.tree.leaves(values), jax.tree.leaves(remainders)))
-
-    def trees(totals: list[_Total]) -> list[object]:
-        return [structure.unflatten(arrays) for arrays in zip(*totals, strict=True)]
-
-    means, variances = totals(old.mean, old.mean_remainder), totals(old.var, old.var_remainder)
-    for i, (plan, arrays) in enumerate(zip(plans, inputs, strict=True)):
-        size, batch = old.count.astype(plan.spec.dtype), _measure(plan, arrays)
-        means[i], variances[i] = _absorb(size, means[i], variances[i], batch)
     examples = _examples(plans[0], inputs[0])
-    total = _add_integer(_Total(old.count, old.count_remainder), examples)
-    (mean, mean_remainder), (var, var_remainder) = trees(means), trees(variances)
-    new = RunningMoments(mean, var, total.value, mean_remainder, var_remainder, total.remainder)
+    fields = ("mean", "mean_remainder", "var", "var_remainder")
+    before = list(zip(*(jax.tree.leaves(getattr(old, name)) for name in fields), strict=True))
+    after, moved = [], []
+    for plan, arrays, parts in zip(plans, inputs, before, strict=True):
+        batch = _measure(plan, nonfinite, arrays)
+        whole = batch._replace(size=jnp.full_like(batch.size, examples))
+        totals = absorb(old.count, Total(*parts[:2]), Total(*parts[2:]), whole)
+        mean, var = (narrowed(t, part.dtype) for t, part in zip(totals, parts[::2], strict=True))
+        after.append((*mean, *var))
+        moved.append((batch.size > 0) & jnp.isfinite(mean.value) & jnp.isfinite(var.value))
 
-    is_sound = examples > 0
-    for array in jax.tree.leaves((mean, var)):
-        is_sound &= jnp.all(jnp.isfinite(array))
-    is_sound = on_all_features(is_sound, old.mean, old.count)
-    return jax.tree.map(lambda a, b: jnp.where(is_sound, a.astype(b.dtype), b), new, old)
+    if nonfinite == "batch":
+        is_sound = reduce(operator.and_, map(jnp.all, moved), examples > 0)
+        counts = on_all_features(is_sound, old.mean, old.count)
+        moved = [counts] * len(moved)
+    else:
+        is_idle = ~reduce(operator.or_, map(jnp.any, moved))
+        counts = ~on_all_features(is_idle, old.mean, old.count)
+    count = Total(old.count, old.count_remainder)
+    total = jax.tree.map(partial(jnp.where, counts), add_integer(count, examples), count)
+    kept = [
+        jax.tree.map(partial(jnp.where, m), a, b)
+        for m, a, b in zip(moved, after, before, strict=True)
+    ]
+    structure: Any = jax.tree.structure(old.mean)
+    trees = map(structure.unflatten, zip(*kept, strict=True))
+    new = dict(zip(fields, trees, strict=True))
+    return old._replace(count=total.value, count_remainder=total.remainder, **new)

@@ -4,26 +4,34 @@ The function takes one counter, and a module has up to three. Each mode picks it
 """
 
 from enum import Enum
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnorm._backends.spec import working_dtype
+from jaxnorm._backends.xla.values import nan_where
 from jaxnorm._core.checks import check_flag
+from jaxnorm._core.meshes import on_all_features
+from jaxnorm._core.refusal import refuse_if
 from jaxnorm._functional.batch_step import normalize_batch
 from jaxnorm._functional.stats import RunningStats, advance
 from jaxnorm._modules.options import Limit
-from jaxnorm._modules.store import Store, as_addend, as_array, checker, feature_shape
+from jaxnorm._modules.store import Store, as_addend, as_array, as_inexact, checker, feature_shape
 
 STEPS = "count"  # renorm's training steps
+SBX_STEPS = "steps"  # the same in the checkpoints of SBX's renorm
 FINETUNED = "finetune_count"  # the batches in a fine-tuning average
 
-# Recalibration puts one of these tallies, shaped like the mean, beside a layer's statistics.
-# Unlike a flag or a new collection, it reaches the layer through any scan or vmap on the way.
-POOLED = "recalibration_values"
-AVERAGED = "recalibration_batches"
-FROZEN = -1  # what a frozen layer writes in its tally
+# Recalibration puts these beside a layer's statistics, shaped like the mean. Unlike a flag or a new
+# collection, they reach the layer through any scan or vmap on the way.
+POOLED = "recalibration_values"  # a tally
+AVERAGED = "recalibration_batches"  # the other kind of tally
+ROLE = "recalibration_role"  # where the layer says what it is
+UNCALLED, FOREIGN, FROZEN, BIASED, UNBIASED = range(5)
 
 
 class Mode(Enum):
@@ -56,6 +64,11 @@ def _mode(
             "or to the call: False to train, True to evaluate."
         )
     return Mode.AVERAGE if finetune or layer.momentum is None else Mode.BLEND
+
+
+def tally_in(store: Store) -> str | None:
+    """The name of the layer's tally, while it is being recalibrated."""
+    return next((key for key in (POOLED, AVERAGED) if store.read(key) is not None), None)
 
 
 def _counter(store: Store, name: str | None) -> Array:
@@ -105,13 +118,16 @@ def batch_norm(
     shape = feature_shape(layer, x, layer.axis)
     x, scale, bias, dtype = store.operands(x, shape, [skip])
     check = checker("batch_norm" if limits is None else "batch_renorm", x, dtype)
-    mean, var = store.moments(shape)
+    # Statistics that are narrower than the arithmetic would round its updates away.
+    wide = working_dtype(check.x.real.dtype)
+    mean, var = (as_inexact(jnp.asarray(a)) for a in store.moments(shape, wide))
+    mean, var = (a.astype(working_dtype(a.dtype, wide)) for a in (mean, var))
     if jnp.iscomplexobj(check.x) and not jnp.iscomplexobj(mean):
         mean = mean.astype(check.x.dtype)
     if store.initializing:
         _add_counters(store, renorm=limits is not None, finetune=finetune)
 
-    tally = next((key for key in (POOLED, AVERAGED) if store.read(key) is not None), None)
+    tally = tally_in(store)
     mode = _mode(
         layer,
         tally,
@@ -125,6 +141,10 @@ def batch_norm(
         count = count.reshape(var.shape)
     stats = RunningStats(mean, var, count)
     options = _update_options(store, mode, stores, limits)
+    forgets = None
+    if stores and mode is Mode.AVERAGE and not finetune and store.starts_from_defaults():
+        forgets = _refuse_to_forget(store, stats)
+        scale = nan_where(forgets, jnp.ones(shape) if scale is None else scale)
     y, new, absorbed = normalize_batch(
         check,
         layer.axis,
@@ -143,10 +163,13 @@ def batch_norm(
         **options,
     )
 
-    if tally is not None and layer.frozen and store.writable(tally):
-        store.write(tally, jnp.full_like(_counter(store, tally), FROZEN))
+    if tally is not None and (stores or layer.frozen) and store.writable(ROLE):
+        role = FROZEN if layer.frozen else UNBIASED if layer.unbiased else BIASED
+        store.write(ROLE, jnp.full_like(_counter(store, ROLE), role))
     if stores:
         assert absorbed is not None
+        if forgets is not None:
+            new = jax.tree.map(partial(jnp.where, forgets), stats, new)
         if mode is not Mode.BLEND:
             store.write(mode.value, new.count)
         store.write("mean", new.mean)
@@ -154,6 +177,18 @@ def batch_norm(
         if "limits" in options and not finetune:
             store.write(STEPS, advance(_counter(store, STEPS), jnp.any(absorbed)))
     return y
+
+
+def _refuse_to_forget(store: Store, stats: RunningStats) -> Array:
+    """Raises if statistics were loaded without their count, so one batch would replace them."""
+    message = (
+        f"{type(store.layer).__name__}: momentum=None averages over all batches, but these "
+        "statistics came without their number of batches, so this one would replace them. Pass "
+        "count_for to the porting function that read them, or set the layer's counter. To start "
+        "a new average on purpose, make the first call with finetune=True."
+    )
+    is_fresh = jnp.all((stats.mean == 0) & (stats.var == 1) | (stats.count != 0))
+    return refuse_if(~on_all_features(is_fresh, stats.mean, stats.count), message)
 
 
 def _add_counters(store: Store, *, renorm: bool, finetune: bool) -> None:

@@ -1,5 +1,6 @@
 """The modules' options that the functions do not take as they are."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -53,6 +54,8 @@ def initial_value(name: str, init: Init, key: Array | None, shape: Shape, dtype:
     """The first value of the variable `name`, from an initializer, a number or an array."""
     if callable(init):
         return init(key, shape, dtype)
+    if isinstance(init, float) and math.isinf(init):
+        raise ValueError(f"{name}_init is {init}, but must be finite.")
     value = jnp.asarray(init, dtype)
     if value.shape not in ((), shape):
         raise ValueError(
@@ -60,6 +63,11 @@ def initial_value(name: str, init: Init, key: Array | None, shape: Shape, dtype:
             "array of that shape, a number or an initializer."
         )
     return jnp.full(shape, value, value.dtype)
+
+
+def are_default_moments(mean_init: Init, var_init: Init) -> bool:
+    inits = (mean_init, var_init)
+    return all(isinstance(init, int | float) for init in inits) and inits == (0, 1)
 
 
 def resolve_axis(layer: str, axis: AxesLike | None, **given: AxesLike) -> dict[str, AxesLike]:

@@ -1,11 +1,9 @@
 """What both `patch` functions decide: which layers can run as ours, and under which adapter."""
 
-import inspect
 import numbers
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cache
 from typing import Any
 
 from flax import linen as nn
@@ -70,13 +68,6 @@ def closest(cls: type, table: Mapping[type, Any], same_call: Callable[[type], bo
     return next((base for base in cls.__mro__ if base in table and same_call(base)), None)
 
 
-@cache
-def added_options(flax: Any, ours: Any) -> frozenset[str]:
-    """The options that our class has and Flax's lacks."""
-    theirs = inspect.signature(flax.__init__).parameters
-    return frozenset(inspect.signature(ours.__init__).parameters).difference(theirs)
-
-
 def why_not_served(layer: Any, reserved: Iterable[str], rank: int | None = None) -> str | None:
     """`None` if our code takes the options of this layer of Flax's, and means the same by them.
 
@@ -90,6 +81,8 @@ def why_not_served(layer: Any, reserved: Iterable[str], rank: int | None = None)
         return "its momentum is not a plain number from 0 to 1"
     if not getattr(layer, "force_float32_reductions", True):
         return "it has force_float32_reductions=False"
+    if layer.axis_name is None and layer.axis_index_groups is not None:
+        return "it has axis_index_groups, but no axis_name"
     for name in ("axis", "feature_axes", "reduction_axes"):
         if not _are_distinct(getattr(layer, name, None), rank):
             return f"its {name} is empty, or may name an axis twice"

@@ -4,17 +4,19 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 from jax import Array
 
 from jaxnorm._backends.spec import working_dtype
-from jaxnorm._modules.batch import AVERAGED, POOLED
-from jaxnorm._modules.bridges import converting, is_bridge_call
+from jaxnorm._core.moments import Moments
+from jaxnorm._functional.rounding import Total, add
+from jaxnorm._functional.stats import bessel
+from jaxnorm._functional.update_moments import absorb
+from jaxnorm._modules.batch import AVERAGED, BIASED, FOREIGN, POOLED, ROLE, UNBIASED, UNCALLED
 
 MOMENTS = ("mean", "var")
 
@@ -22,8 +24,9 @@ MOMENTS = ("mean", "var")
 Layers = dict[tuple[Hashable, ...], dict[str, Array]]
 
 
-def tally_name(pooled: bool) -> str:
-    return POOLED if pooled else AVERAGED
+def extra_names(pooled: bool) -> tuple[str, str]:
+    """What a layer has beside its moments while the batches run."""
+    return POOLED if pooled else AVERAGED, ROLE
 
 
 def is_batch_norm(names: Collection[Hashable]) -> bool:
@@ -31,16 +34,13 @@ def is_batch_norm(names: Collection[Hashable]) -> bool:
     return all(name in names for name in MOMENTS) and "mean_remainder" not in names
 
 
-def carrying_tallies(pooled: bool, make_room: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Within it, the NNX model in each `ToLinen` is replaced by `make_room(model, pooled)`."""
+class _Sums(NamedTuple):
+    """One layer's batches so far. The layer itself sees each batch as the first."""
 
-    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if not is_bridge_call(context):
-            return method(*args, **kwargs)
-        with converting(context.module, lambda model: make_room(model, pooled)):
-            return method(*args, **kwargs)
-
-    return nn.intercept_methods(intercept)
+    size: Total
+    mean: Total
+    var: Total
+    role: Array
 
 
 def recalibrated(
@@ -55,48 +55,94 @@ def recalibrated(
     """The new moments of `layers`.
 
     `step(states, carry, arguments)` runs the model on one batch, with `states` in place of the
-    layers' own, in their order. It returns the next `states` and `carry`.
+    layers' own, in their order. It returns those `states` afterwards, and the next `carry`.
     """
     if not layers:
         raise ValueError("recalibrate: the model has no running statistics.")
-    tally = tally_name(pooled)
-    states = [_start(moments, tally) for moments in layers.values()]
-    done = 0
+    starts = [_start(moments, pooled) for moments in layers.values()]
+    sums, done = None, 0
     total = f"/{n}" if progress and (n := operator.length_hint(batches)) else ""
     for done, batch in enumerate(batches, 1):
         # Waiting only now lets this batch load while the last one runs, and no further ahead.
-        jax.block_until_ready(states)
-        states, carry = step(states, carry, batch if type(batch) is tuple else (batch,))
+        jax.block_until_ready(sums)
+        states, carry = step(starts, carry, batch if type(batch) is tuple else (batch,))
+        sums = _accumulate(pooled, sums or list(map(_nothing, states)), states)
         if progress:
             print(f"\rrecalibrate: batch {done}{total}", end="", file=sys.stderr, flush=True)
-    if not done:
+    if sums is None:
         raise ValueError("recalibrate: batches is empty. Was the iterator already used up?")
     if progress:
         print(file=sys.stderr)
-    results = dict(zip(layers, states, strict=True))
-    _warn_of_missed([path for path, state in results.items() if jnp.any(state[tally] == 0)])
-    return {path: _finish(layers[path], state, tally) for path, state in results.items()}
+    results = dict(zip(layers, sums, strict=True))
+    _check_reach(results)
+    return {path: _finish(layers[path], sums, pooled) for path, sums in results.items()}
 
 
-def _start(moments: dict[str, Array], tally: str) -> dict[str, Array]:
+def _start(moments: dict[str, Array], pooled: bool) -> dict[str, Array]:
     state = {name: jnp.asarray(v, working_dtype(v.dtype)) for name, v in moments.items()}
-    return state | {tally: jnp.zeros_like(state["var"])}
+    return state | dict.fromkeys(extra_names(pooled), jnp.zeros_like(state["var"]))
 
 
-def _finish(old: dict[str, Array], state: dict[str, Array], tally: str) -> dict[str, Array]:
+def _nothing(state: dict[str, Array]) -> _Sums:
+    mean, var = (jnp.zeros_like(state[name]) for name in MOMENTS)
+    return _Sums(Total(var, var), Total(mean, mean), Total(var, var), jnp.zeros_like(state[ROLE]))
+
+
+def _correction(size: Array, role: Array, pooled: bool) -> Array:
+    return jnp.where(role == UNBIASED, bessel(size, pooled), 1)
+
+
+@partial(jax.jit, static_argnums=0)
+def _accumulate(pooled: bool, sums: list[_Sums], states: list[dict[str, Array]]) -> list[_Sums]:
+    def one(old: _Sums, state: dict[str, Array]) -> _Sums:
+        size, role = state[extra_names(pooled)[0]].astype(old.var.value.dtype), state[ROLE]
+        batch = Moments(size, state["mean"], state["var"] / _correction(size, role, pooled))
+        mean, var = absorb(old.size.value, old.mean, old.var, batch)
+        if not pooled:  # the variances are averaged, as the means are
+            var, _ = absorb(old.size.value, old.var, old.var, batch._replace(mean=batch.var))
+        mean, var = jax.tree.map(partial(jnp.where, size > 0), (mean, var), (old.mean, old.var))
+        return _Sums(add(old.size, size), mean, var, jnp.maximum(old.role, role))
+
+    return list(map(one, sums, states))
+
+
+def _finish(old: dict[str, Array], sums: _Sums, pooled: bool) -> dict[str, Array]:
     def merge(before: Array, after: Array) -> Array:
-        dtype = after.dtype if jnp.iscomplexobj(after) else before.dtype
-        return jnp.where(state[tally] > 0, after.astype(dtype), jnp.asarray(before, dtype))
+        is_wider = jnp.iscomplexobj(after) or after.dtype.itemsize == 8
+        dtype = after.dtype if is_wider else before.dtype
+        return jnp.where(sums.size.value > 0, after.astype(dtype), jnp.asarray(before, dtype))
 
-    return {name: merge(old[name], state[name]) for name in MOMENTS}
+    var = sums.var.value * _correction(sums.size.value, sums.role, pooled)
+    return {"mean": merge(old["mean"], sums.mean.value), "var": merge(old["var"], var)}
 
 
-def _warn_of_missed(paths: list[tuple[Hashable, ...]]) -> None:
-    if paths:
-        names = ", ".join("/".join(map(str, path)) or "the model itself" for path in paths)
+def hand_written(where: str) -> ValueError:
+    return ValueError(
+        f"recalibrate: the batch norm at {where} is hand-written, so its statistics cannot be "
+        "recomputed. Use Flax's BatchNorm or jaxnorm's there."
+    )
+
+
+def _check_reach(results: dict[tuple[Hashable, ...], _Sums]) -> None:
+    def names_where(condition: Callable[[_Sums], Array]) -> str:
+        paths = [path for path, sums in results.items() if jnp.any(condition(sums))]
+        return ", ".join("/".join(map(str, path)) or "the model itself" for path in paths)
+
+    if names := names_where(lambda sums: (sums.role >= BIASED) & (sums.size.value == 0)):
+        raise ValueError(
+            f"recalibrate: no value reached some statistics of {names}, because their input was "
+            "always masked or not finite. Pass other batches, or freeze the layer."
+        )
+    if names := names_where(lambda sums: sums.role == FOREIGN):
+        raise hand_written(names)
+    if not names_where(lambda sums: sums.size.value > 0):
+        raise ValueError(
+            "recalibrate: every batch norm is frozen or was not called, so nothing would change. "
+            "Set frozen=False on those that you want to recalibrate."
+        )
+    if names := names_where(lambda sums: sums.role == UNCALLED):
         warnings.warn(
-            f"recalibrate: no values reached some statistics of {names}, so those are unchanged. "
-            "The layer is Flax's own rather than jaxnorm's, or it was not called, or its input "
-            "was masked or not finite. To skip a layer on purpose, give it frozen=True.",
+            f"recalibrate: these calls do not use {names}, so those statistics are unchanged. To "
+            "reach them, recalibrate again with the arguments of a call that does.",
             stacklevel=4,
         )

@@ -1,6 +1,5 @@
 """From a call of a module without running statistics to the code behind its function."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -121,10 +120,10 @@ def instance_norm(store: Store, x: ArrayLike, **arguments: Any) -> Array:
             )
         found = instance_layout(check, layer.feature_axes, None)
         if not found.reduced and layer.axis_name is None:
-            warnings.warn(
+            raise ValueError(
                 f"{type(layer).__name__}: x of shape {check.x.shape} has nothing to reduce: no "
-                "axis is left beside the batch and the features. The output is just the bias.",
-                stacklevel=2,
+                "axis is left beside the batch and the features, so the output would be just the "
+                "bias. Give x a spatial axis, or use LayerNorm."
             )
         return found
 

@@ -28,8 +28,11 @@ class Store(Protocol):
     def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
         """`x` and the parameters. The `others` are the call's arrays with a say in the dtype."""
 
-    def moments(self, shape: Shape) -> tuple[Array, Array]:
-        """The running mean and variance."""
+    def moments(self, shape: Shape, dtype: Any) -> tuple[Array, Array]:
+        """The running mean and variance. If they are created now, they have this `dtype`."""
+
+    def starts_from_defaults(self) -> bool:
+        """Whether a count of 0 goes with mean 0 and variance 1, unless something was loaded."""
 
     def read(self, name: str) -> Array | None:
         """A counter, if the layer has it."""

@@ -1,17 +1,16 @@
 """What the wrappers do to one parameter of the layer that they wrap, in linen and NNX."""
 
 import math
-import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn, get_args
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm._backends.spec import Shape, working_dtype
+from jaxnorm._backends.spec import Arrays, Shape, working_dtype
 from jaxnorm._core.checks import AxesLike, Checker, check_integer
-from jaxnorm._functional.lengths import standardize_weights, weight_norm
-from jaxnorm._functional.spectral import Spectral, normalize_spectrally
+from jaxnorm._functional.lengths import kernel_layout, standardize_weights, weight_norm
+from jaxnorm._functional.spectral import Order, normalize_spectrally
 from jaxnorm._modules.store import feature_shape, output_dtype
 
 
@@ -26,16 +25,15 @@ def _widened(kernel: Array, dtype: Any) -> Array:
     return kernel.astype(working_dtype(kernel.dtype, dtype))
 
 
-def warn_of_nothing(wrapper: Any, paths: Iterable[Any]) -> None:
+def refuse_to_do_nothing(wrapper: Any, paths: Iterable[Any]) -> NoReturn:
     """For a wrapper that changes none of the parameters at these `paths`."""
-    has_filter = hasattr(wrapper, "variable_filter")
-    if has_filter or wrapper.n_steps > 0:
-        cause = "variable_filter picks none" if has_filter else "none has two or more axes"
-        warnings.warn(
-            f"{type(wrapper).__name__} changes nothing: of the layer's parameters {list(paths)}, "
-            f"{cause}.",
-            stacklevel=3,
-        )
+    cause = "none has two or more axes. Leave the wrapper out"
+    if hasattr(wrapper, "variable_filter"):
+        cause = "variable_filter picks none. Pass one that does, or leave the wrapper out"
+    raise ValueError(
+        f"{type(wrapper).__name__} changes nothing: of the layer's parameters {list(paths)}, "
+        f"{cause}."
+    )
 
 
 def scale_shape(wrapper: Any, kernel: Array) -> Shape:
@@ -61,9 +59,12 @@ def standardized(wrapper: Any, kernel: Array, scale: Array | None) -> Array:
 
 
 def has_spectrum(wrapper: Any, parameter: Array) -> bool:
-    """Whether `SpectralNorm` applies. As in Flax, `n_steps=0` turns it off."""
+    """Whether `SpectralNorm` applies."""
     name = type(wrapper).__name__
-    if parameter.ndim < 2 or check_integer(name, "n_steps", wrapper.n_steps) < 1:
+    check_integer(name, "n_steps", wrapper.n_steps, low=0)
+    if wrapper.order not in (None, *get_args(Order)):
+        raise ValueError(f"{name}: order is {wrapper.order!r}, but must be None, 'vu' or 'uv'.")
+    if parameter.ndim < 2:
         return False
     if parameter.ndim > 2 and wrapper.error_on_non_matrix:
         raise ValueError(
@@ -73,20 +74,30 @@ def has_spectrum(wrapper: Any, parameter: Array) -> bool:
     return True
 
 
-def u_shape(wrapper: Any, kernel: Array) -> Shape:
-    """As in Flax, one row."""
-    return 1, math.prod(scale_shape(wrapper, kernel))
+def vector_shapes(wrapper: Any, kernel: Array) -> dict[str, Shape]:
+    """Of the vectors that `SpectralNorm` stores. As in Flax, each is one row."""
+    outputs = math.prod(scale_shape(wrapper, kernel))
+    return {"u": (1, outputs)} | ({"v": (1, kernel.size // outputs)} if wrapper.order else {})
 
 
-def spectrally_normalized(wrapper: Any, kernel: Array, u: Array) -> Spectral:
-    """With Flax's shape of `u`, and Flax's rule for epsilon."""
-    dtype = output_dtype(wrapper.dtype, kernel, u)
+def spectrally_normalized(
+    wrapper: Any, kernel: Array, vectors: Arrays, *, update: bool
+) -> tuple[Array, Arrays]:
+    """The kernel, and the next vectors and `sigma`. Flax iterates always, PyTorch to `update`."""
+    dtype = output_dtype(wrapper.dtype, kernel, vectors["u"])
     check = Checker(type(wrapper).__name__, _widened(kernel, dtype), "kernel")
-    if u.shape != u_shape(wrapper, kernel):
-        raise check.error(
-            f"u has shape {u.shape}, but a kernel of shape {kernel.shape} with feature_axes="
-            f"{wrapper.feature_axes} needs {u_shape(wrapper, kernel)}."
-        )
-    start, steps = u.reshape(scale_shape(wrapper, kernel)), wrapper.n_steps
-    new = normalize_spectrally(check, start, _axes(wrapper), steps, wrapper.epsilon, "inside")
-    return Spectral(new.kernel.astype(dtype), new.u.reshape(u.shape), new.sigma.astype(u.dtype))
+    for name, shape in vector_shapes(wrapper, kernel).items():
+        if vectors[name].shape != shape:
+            raise check.error(
+                f"{name} has shape {vectors[name].shape}, but a kernel of shape {kernel.shape} "
+                f"with feature_axes={wrapper.feature_axes} needs {shape}."
+            )
+    u, axes = vectors["u"].reshape(scale_shape(wrapper, kernel)), _axes(wrapper)
+    if wrapper.order is None:
+        new = normalize_spectrally(check, u, axes, wrapper.n_steps, wrapper.epsilon, "inside")
+    else:
+        v = vectors["v"].reshape([kernel.shape[i] for i in kernel_layout(check, axes).reduced])
+        steps = wrapper.n_steps if update else 0
+        new = normalize_spectrally(check, u, axes, steps, wrapper.epsilon, "max", v, wrapper.order)
+    state = {name: getattr(new, name).reshape(old.shape) for name, old in vectors.items()}
+    return new.kernel.astype(dtype), state | {"sigma": new.sigma.astype(u.dtype)}

@@ -1,7 +1,7 @@
 """Equinox's norms that keep no state.
 
 Each sees one example, and `vmap` joins the examples into one call of a kernel. Equinox's own code
-takes what is left: integer and complex input, and a wrong shape, for which it has the error.
+takes what is left: integers, complex numbers, and a wrong shape, for which it has the error.
 """
 
 from typing import Any
@@ -14,8 +14,22 @@ from jaxnorm._functional.group import group_norm
 from jaxnorm._functional.layer import layer_norm, rms_norm
 
 
-def is_real(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
+def is_served(layer: Any, x: Any, shape: tuple[int, ...]) -> bool:
+    """Whether all is real, and the parameters broadcast to `shape` without making it larger."""
+    parameters = [p for p in (layer.weight, layer.bias) if p is not None]
+    fits = all(_broadcasts(jnp.shape(p), shape) and jnp.isrealobj(p) for p in parameters)
+    return fits and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def has_channels(layer: Any, x: Any) -> bool:
+    """`is_served`, for a layer that maps its parameters over the channels."""
+    is_flat = all(p is None or jnp.shape(p) == x.shape[:1] for p in (layer.weight, layer.bias))
+    return is_flat and is_served(layer, x, x.shape[:1])
+
+
+def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    sizes = zip(given[::-1], shape[::-1], strict=False)
+    return len(given) <= len(shape) and all(size in (1, n) for size, n in sizes)
 
 
 class _NoState:
@@ -28,6 +42,7 @@ def _with_state(y: Array, state: Any) -> Any:
 
 def _over_all_axes(function: Any, layer: Any, x: Array) -> Array:
     scale, bias = layer.weight if layer.use_weight else None, layer.bias if layer.use_bias else None
+    scale, bias = (p if p is None else jnp.broadcast_to(p, x.shape) for p in (scale, bias))
     return function(x, scale, bias=bias, axis=range(x.ndim), epsilon=layer.eps)
 
 
@@ -46,7 +61,7 @@ class LayerNorm(eqx.nn.LayerNorm):
 
     def __call__(self, x: Array, state: Any = _NoState, *, key: Array | None = None) -> Any:
         """Normalizes one example. A `state` is handed back beside it, and `key` is ignored."""
-        if not (is_real(x) and x.ndim and x.shape == self.shape):
+        if not (x.ndim and x.shape == self.shape and is_served(self, x, x.shape)):
             return _with_state(super().__call__(x), state)
         return _with_state(_over_all_axes(layer_norm, self, x), state)
 
@@ -56,7 +71,7 @@ class RMSNorm(eqx.nn.RMSNorm):
 
     def __call__(self, x: Array, state: Any = _NoState, *, key: Array | None = None) -> Any:
         """Normalizes one example. A `state` is handed back beside it, and `key` is ignored."""
-        if not (is_real(x) and x.ndim and x.shape == self.shape):
+        if not (x.ndim and x.shape == self.shape and is_served(self, x, x.shape)):
             return _with_state(super().__call__(x), state)
         return _with_state(_over_all_axes(rms_norm, self, x), state)
 
@@ -66,7 +81,7 @@ class GroupNorm(eqx.nn.GroupNorm):
 
     def __call__(self, x: Array, state: Any = _NoState, *, key: Array | None = None) -> Any:
         """Normalizes one example, channels first. A `state` is handed back beside it."""
-        if not is_real(x):
+        if not has_channels(self, x):
             return _with_state(super().__call__(x), state)
         scale, bias = (self.weight, self.bias) if self.channelwise_affine else (None, None)
         axes: Any = {"axis": 0, "reduction_axes": range(x.ndim)}

@@ -1,7 +1,6 @@
 """Running Flax's linen norms as ours, for the length of a call."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -9,17 +8,18 @@ from functools import cache, partial, wraps
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen as nn
 
 from jaxnorm._modules.audit.recognition import is_reading
 from jaxnorm._modules.bridges import converting, is_bridge_call
 from jaxnorm._modules.patching import (
     Adapters,
-    added_options,
     closest,
     merge_adapters,
     why_not_served,
 )
+from jaxnorm._modules.subclasses import added_options, written
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._bridge import patch_nnx
 from jaxnorm.linen._recognized import run_in_place_of, run_recognized
@@ -77,14 +77,25 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
             return method(*args, **kwargs)
     if isinstance(layer, tuple(_OURS.values())):
         _record(type(layer))
+
+    def choose(original: Callable[..., Any], x: Any) -> Callable[..., Any]:
+        replacement = _replacement(layer, original, x)
+        if replacement is not None:
+            _record(type(layer))
+        return replacement or original
+
+    return proceed_with(choose, method, args, kwargs, context)
+
+
+def proceed_with(
+    choose: Callable[[Any, Any], Any], method: Any, args: Any, kwargs: Any, context: Any
+) -> Any:
+    """Goes on with an intercepted call, but runs `choose(original, x)` in place of the method."""
     original, end = context.orig_method.func, context.orig_method
 
     @wraps(original)
     def ours(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        replacement = _replacement(layer, original, args[0] if args else kwargs.get("x"))
-        if replacement is not None:
-            _record(type(layer))
-        return (replacement or original)(layer, *args, **kwargs)
+        return choose(original, args[0] if args else kwargs.get("x"))(layer, *args, **kwargs)
 
     # Interceptors that the model entered lie between this one and the method, and must still run.
     # Their chain ends in this call's own `partial`, so ours goes in there.
@@ -101,21 +112,21 @@ def _patch_bridged(model: Any) -> Any:
 
 def _replacement(layer: nn.Module, method: Any, x: Any) -> Callable[..., Any] | None:
     """What to run in place of an intercepted method, if anything."""
-    if inspect.unwrap(method) is not inspect.unwrap(type(layer).__call__):
+    if written(method) is not written(type(layer).__call__):
         return None
     adapters = dict(_adapters.value)
     if adapted := base_among(layer, adapters):
         adapter = adapters[adapted]
         return partial(run_in_place_of, method) if adapter is run_recognized else adapter
     flax = flax_base(layer)
-    return _our_call(flax) if flax and not why_kept(layer, flax, x) else None
+    return our_call(flax) if flax and not why_kept(layer, flax, x) else None
 
 
 def base_among(layer: nn.Module, table: Mapping[type, Any]) -> type | None:
     """The nearest of the layer's classes in `table`, if the layer has that one's call."""
     # Unwrapping sees through the subclasses that lifted transforms and `patch` make.
-    call = inspect.unwrap(type(layer).__call__)
-    return closest(type(layer), table, lambda base: inspect.unwrap(base.__call__) is call)
+    call = written(type(layer).__call__)
+    return closest(type(layer), table, lambda base: written(base.__call__) is call)
 
 
 def flax_base(layer: nn.Module) -> type | None:
@@ -123,6 +134,8 @@ def flax_base(layer: nn.Module) -> type | None:
 
 
 def why_kept(layer: nn.Module, flax: type, x: Any) -> str | None:
+    if flax is nn.InstanceNorm and getattr(x, "ndim", None) == 1 + np.size(layer.feature_axes):
+        return "its input has no spatial axis"
     return why_not_served(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None))
 
 
@@ -137,10 +150,10 @@ class _View:
 
 
 @cache
-def _our_call(flax: type) -> Callable[..., Any]:
+def our_call(flax: type, **options: Any) -> Callable[..., Any]:
     """Our call on Flax's layer. A second module would show in `tabulate` and the intermediates."""
     ours = _OURS[flax]
     added = added_options(flax, ours)
     defaults = {f.name: f.default for f in dataclasses.fields(ours) if f.name in added}
-    view, call = type(flax.__name__, (_View,), defaults), inspect.unwrap(ours.__call__)
+    view, call = type(flax.__name__, (_View,), defaults | options), written(ours.__call__)
     return lambda layer, *args, **kwargs: call(view(layer), *args, **kwargs)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch
+from jaxnorm._modules.bridges import Path
+from jaxnorm._modules.labels import NORM_LABELS, OTHER, NormSearch, refuse_unseen
 from jaxnorm.linen._bridge import visit_nnx
 
 
@@ -41,10 +42,30 @@ def param_labels(
     """
     rngs = call_kwargs.pop("rngs", jax.random.key(0))
     search = NormSearch(visit_nnx)
-    search.trace(lambda: model.init(rngs, *args, **call_kwargs))
+    made = search.trace(lambda: model.init(rngs, *args, **call_kwargs).get("params", {}))
+    params = variables.get("params", variables)
+    traced = _names_by_layer(made)
+    refuse_unseen(
+        {path: names for path, names in _names_by_layer(params).items() if path not in traced},
+        "Pass the arguments of a call that uses every layer, such as train=True.",
+    )
 
     def label(keys: tuple[Any, ...], _: Any) -> str:
-        *path, name = (key.key for key in keys if isinstance(key, jax.tree_util.DictKey))
-        return NORM_LABELS.get(name, OTHER) if tuple(path) in search.paths else OTHER
+        path, name = _split(keys)
+        return NORM_LABELS.get(name, OTHER) if path in search.paths else OTHER
 
-    return jax.tree.map_with_path(label, variables.get("params", variables))
+    return jax.tree.map_with_path(label, params)
+
+
+def _split(keys: tuple[Any, ...]) -> tuple[Path, Any]:
+    """The path of a parameter's layer, and its own name."""
+    *path, name = (key.key for key in keys if isinstance(key, jax.tree_util.DictKey))
+    return tuple(path), name
+
+
+def _names_by_layer(params: Any) -> dict[Path, set[Any]]:
+    layers: dict[Path, set[Any]] = {}
+    for keys, _ in jax.tree.leaves_with_path(params):
+        path, name = _split(keys)
+        layers.setdefault(path, set()).add(name)
+    return layers

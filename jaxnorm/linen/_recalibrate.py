@@ -12,11 +12,11 @@ from flax.traverse_util import flatten_dict
 from jaxnorm._modules.recalibration import (
     MOMENTS,
     Layers,
-    carrying_tallies,
     is_batch_norm,
     recalibrated,
 )
 from jaxnorm.linen._bridge import with_room_for_tallies
+from jaxnorm.linen._flax_batch import recalibrating
 
 
 def recalibrate(
@@ -30,9 +30,9 @@ def recalibrate(
 ) -> Any:
     """Recomputes the running statistics of every `BatchNorm` and `BatchRenorm` in a model.
 
-    Each layer that is not frozen normalizes with its batch's statistics meanwhile, whatever mode
-    the model is called in. So call it in evaluation mode, which keeps dropout off. A layer that
-    no value reaches keeps its statistics, with a warning.
+    Flax's own `BatchNorm` counts too. Each layer that is not frozen normalizes with its batch's
+    statistics meanwhile, whatever mode the model is called in. So call it in evaluation mode, which
+    keeps dropout off. A layer that these calls do not use keeps its statistics, with a warning.
 
     Args:
         model: The model.
@@ -68,7 +68,7 @@ def recalibrate(
     @jax.jit
     def step(variables: Any, states: Any, index: Any, arguments: Any) -> Any:
         layers = dict(zip(paths, states, strict=True))
-        with carrying_tallies(pooled, with_room_for_tallies):
+        with recalibrating(partial(with_room_for_tallies, pooled=pooled)):
             _, updates = model.apply(
                 _with_stats(variables, layers),
                 *arguments,

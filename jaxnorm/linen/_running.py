@@ -12,7 +12,7 @@ from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.running_moments import RunningMoments
 from jaxnorm._functional.update_moments import Nonfinite
 from jaxnorm._modules.running import first_moments, running_norm
-from jaxnorm._modules.store import as_array, feature_shape
+from jaxnorm._modules.store import as_array, as_inexact, feature_shape
 
 
 class RunningNorm(nn.Module):
@@ -29,8 +29,8 @@ class RunningNorm(nn.Module):
         dtype: The dtype of the result. By default, float32 or that of a wider input.
         axis_name: The mapped axis or axes to pool over as well.
         center: Whether to subtract the mean. `False` only divides by the deviation.
-        nonfinite: What a NaN or an infinity keeps out of the moments: its `"batch"`, or only its
-            `"example"`.
+        nonfinite: What a NaN or an infinity keeps out of the moments: only that `"value"`, its
+            `"example"` or its `"batch"`. See `jaxnorm.update_moments`.
 
     Example:
         ```python
@@ -50,7 +50,7 @@ class RunningNorm(nn.Module):
     dtype: Any = None
     axis_name: Hashable | None = None
     center: bool = field(default=True, kw_only=True)
-    nonfinite: Nonfinite = field(default="batch", kw_only=True)
+    nonfinite: Nonfinite = field(default="value", kw_only=True)
 
     @nn.compact
     def __call__(
@@ -74,7 +74,7 @@ class RunningNorm(nn.Module):
         shape = feature_shape(self, x, self.axis)
 
         def create(name: str) -> Array:
-            return getattr(first_moments(shape), name)
+            return getattr(first_moments(shape, as_inexact(x, float).dtype), name)
 
         variables = [self.variable("batch_stats", n, create, n) for n in RunningMoments._fields]
         moments = RunningMoments(*(variable.value for variable in variables))

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from jaxnorm._backends.spec import EpsilonRule
+from jaxnorm._backends.spec import EpsilonRule, Shape
 from jaxnorm._core.checks import AxesLike, check_flag
+from jaxnorm._functional.lengths import l2_normalize
+from jaxnorm._functional.spectral import Order
 from jaxnorm._modules import weights
+from jaxnorm._modules.subclasses import check_fields
 
 # From a parameter's path, such as "Dense_0/kernel", and its value to the value that the layer sees.
 Change = Callable[[str, Array], Array]
@@ -37,7 +40,7 @@ def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init:
 
     result = nn.map_variables(call, "params", trans_in_fn=change_all, init=init)(layer)
     if not any(is_changed.values()):
-        weights.warn_of_nothing(wrapper, is_changed)
+        weights.refuse_to_do_nothing(wrapper, is_changed)
     return result
 
 
@@ -51,18 +54,29 @@ def _name(wrapper: Any, collection: str, path: str, suffix: str) -> str:
     return next((name for name in names if wrapper.has_variable(collection, name)), names[0])
 
 
+def _picks(words: Iterable[str], path: str, parameter: Array) -> bool:
+    """A word may be any part of the path, but "kernel" and "bias" are of the parameter's name."""
+    name = path.removesuffix("/value").rpartition("/")[2]
+    may_be_kernel = name == "kernel" or parameter.ndim > 1
+    places = {"kernel": name if may_be_kernel else "", "bias": name}
+    return any(word in places.get(word, path) for word in words)
+
+
 def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Array]) -> Change:
     """Applies `formula` to the parameters that the filter picks, each with its own scale."""
     words = wrapper.variable_filter
     words = [words] if isinstance(words, str) else words
 
     def change(path: str, kernel: Array) -> Array:
-        if words and not any(word in path for word in words):
-            return kernel
+        name = _name(wrapper, "params", path, "scale")
+        if words and not _picks(words, path, kernel):
+            # Flax's filter picks more. What it has trained with a scale must go on having one.
+            is_flaxs = any(word in path for word in words) and wrapper.has_variable("params", name)
+            if not is_flaxs:
+                return kernel
         scale = None
         if wrapper.use_scale:
             shape = weights.scale_shape(wrapper, kernel)
-            name = _name(wrapper, "params", path, "scale")
             scale = wrapper.param(name, wrapper.scale_init, shape, wrapper.param_dtype)
         return formula(wrapper, kernel, scale)
 
@@ -73,7 +87,8 @@ class WeightNorm(nn.WeightNorm):
     """Runs a layer with `jaxnorm.weight_norm` of its kernels.
 
     It has the options and the variables of `flax.linen.WeightNorm`. Unlike that, it sums
-    half-precision weights in float32.
+    half-precision weights in float32, and its filter looks for `"kernel"` and `"bias"` only in a
+    parameter's own name.
     """
 
     @nn.compact
@@ -91,9 +106,13 @@ class SpectralNorm(nn.SpectralNorm):
 
     Attributes:
         feature_axes: The axis or axes of a kernel's output features. All others are read as one.
+        order: For a layer ported from PyTorch, whose porter sets it. The wrapper then stores the
+            other singular vector `v` too, and iterates only when it updates them: `"vu"` renews `v`
+            first, and `"uv"` renews `u` first.
     """
 
     feature_axes: AxesLike = field(default=-1, kw_only=True)
+    order: Order | None = field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
@@ -104,6 +123,7 @@ class SpectralNorm(nn.SpectralNorm):
             update_stats: Whether to store the iteration's `u` and `sigma`.
             **kwargs: The layer's.
         """
+        check_fields(self)
         update = check_flag(type(self).__name__, "update_stats", update_stats)
         collection, dtype = self.collection_name, self.param_dtype
 
@@ -111,18 +131,21 @@ class SpectralNorm(nn.SpectralNorm):
             if not weights.has_spectrum(self, kernel):
                 return kernel
 
-            def random_start() -> Array:
-                shape = weights.u_shape(self, kernel)
-                return jax.random.normal(self.make_rng("params"), shape, dtype)
+            def variable(name: str, *init: Any) -> Any:
+                return self.variable(collection, _name(self, collection, path, name), *init)
 
-            u = self.variable(collection, _name(self, collection, path, "u"), random_start)
-            sigma = self.variable(
-                collection, _name(self, collection, path, "sigma"), jnp.ones, (), dtype
-            )
-            new = weights.spectrally_normalized(self, kernel, u.value)
-            if update:
-                u.value, sigma.value = new.u, new.sigma
-            return new.kernel
+            def random_start(shape: Shape) -> Array:
+                start = jax.random.normal(self.make_rng("params"), shape, dtype)
+                return l2_normalize(start) if self.order else start
+
+            shapes = weights.vector_shapes(self, kernel)
+            stored = {name: variable(name, random_start, shape) for name, shape in shapes.items()}
+            vectors = {name: vector.value for name, vector in stored.items()}
+            stored["sigma"] = variable("sigma", jnp.ones, (), dtype)
+            kernel, state = weights.spectrally_normalized(self, kernel, vectors, update=update)
+            for name, value in state.items() if update else ():
+                stored[name].value = value
+            return kernel
 
         return _call_changed(self, change, args, kwargs, init=self.is_initializing())
 
@@ -143,6 +166,7 @@ class WeightStandardization(nn.Module):
         scale_init: The scales' initializer.
         feature_axes: The axis or axes of a kernel's output features.
         variable_filter: A parameter is standardized if its path contains one of these strings.
+            `"kernel"` and `"bias"` must be in its own name.
 
     Example:
         ```python

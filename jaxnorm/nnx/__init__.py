@@ -1,8 +1,23 @@
 """Normalization layers for `flax.nnx`. Those that Flax has are drop-ins for Flax's."""
 
+import jax
+
+try:
+    import flax.nnx
+except (ImportError, AttributeError) as error:
+    import flax
+
+    raise ImportError(
+        f"jaxnorm.nnx needs flax.nnx, but that of flax {flax.__version__} fails to import on jax "
+        f"{jax.__version__} ({error}). Install versions that fit together:\n"
+        '    pip install --upgrade flax "jax!=0.12.2"\n'
+        "The functions and jaxnorm.linen work without NNX."
+    ) from error
+
 from jaxnorm._modules.audit.report import Audit
 from jaxnorm.nnx._audit import audit
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
+from jaxnorm.nnx._freeze import freeze
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._patch import patch
 from jaxnorm.nnx._recalibrate import recalibrate
@@ -26,6 +41,7 @@ __all__ = [
     "WeightNorm",
     "WeightStandardization",
     "audit",
+    "freeze",
     "param_labels",
     "patch",
     "recalibrate",

@@ -13,10 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm._backends.spec import Activation
 from jaxnorm._core.checks import AxesLike, IndexGroups
 from jaxnorm._modules import batch
-from jaxnorm._modules.options import Init, Limit, paper_dmax, paper_rmax
+from jaxnorm._modules.options import Init, Limit, are_default_moments, paper_dmax, paper_rmax
 from jaxnorm.nnx._store import (
     NO_METADATA,
     FinetuneCount,
+    GuardsItsOptions,
     Metadata,
     NnxStore,
     add_parameter,
@@ -26,7 +27,7 @@ from jaxnorm.nnx._store import (
 )
 
 
-class BatchNorm(nnx.BatchNorm):
+class BatchNorm(nnx.BatchNorm, GuardsItsOptions):
     """`jaxnorm.batch_norm` as a drop-in for `flax.nnx.BatchNorm`.
 
     Arguments not listed here are Flax's.
@@ -64,6 +65,7 @@ class BatchNorm(nnx.BatchNorm):
     virtual_batch_size: int | None = None
     activation: Activation | None = None
     frozen = False
+    counts_from_defaults = False  # see `Store.starts_from_defaults`
 
     def __init__(
         self,
@@ -119,6 +121,7 @@ class BatchNorm(nnx.BatchNorm):
         add_statistic(self, "var", var_init, rngs)
         if momentum is None:
             start_finetuning(self)
+            self.counts_from_defaults = are_default_moments(mean_init, var_init)
 
     def __call__(
         self,
@@ -191,6 +194,14 @@ class BatchRenorm(BatchNorm):
         self.rmax, self.dmax = rmax, dmax
         self.count = nnx.BatchStat(jnp.zeros((), jnp.int32))
 
+    # `nnx.update` calls this for a key that we lack.
+    def _graph_node_set_key(self, key: Any, value: Any) -> None:
+        if key == batch.SBX_STEPS:
+            steps = value[...] if isinstance(value, nnx.Variable) else value
+            self.count.set_value(jnp.asarray(steps, jnp.int32))
+        else:
+            super()._graph_node_set_key(key, value)
+
 
 def start_finetuning(model: nnx.Module) -> None:
     """Starts a new fine-tuning average in every `BatchNorm` and `BatchRenorm` of `model`.
@@ -198,8 +209,15 @@ def start_finetuning(model: nnx.Module) -> None:
     Each gets a `FinetuneCount` of zero, so its next batch with `finetune=True` replaces its
     statistics. Eager calls add a missing counter themselves; calls under `jit` need this first.
     """
-    for _, layer in nnx.iter_modules(model, graph=True):
-        if isinstance(layer, BatchNorm):
-            stacked = layer.mean.ndim - len(variable_shape(layer.num_features))
-            zeros = jnp.zeros(layer.mean.shape[:stacked], jnp.int32)
-            setattr(layer, batch.FINETUNED, FinetuneCount(zeros))
+    layers = [layer for _, layer in nnx.iter_modules(model, graph=True)]
+    if not (ours := [layer for layer in layers if isinstance(layer, BatchNorm)]):
+        raise ValueError(
+            f"start_finetuning: {type(model).__name__} has no BatchNorm of jaxnorm's. For Flax's "
+            "own, use recalibrate, or patch the model first."
+        )
+    for layer in ours:
+        stacked = layer.mean.ndim - len(variable_shape(layer.num_features))
+        zeros = jnp.zeros(layer.mean.shape[:stacked], jnp.int32)
+        setattr(layer, batch.FINETUNED, FinetuneCount(zeros))
+        if layer.counts_from_defaults:
+            layer.counts_from_defaults = False

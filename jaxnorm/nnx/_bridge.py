@@ -16,3 +16,15 @@ def watching_linen(survey: Survey) -> Any:
     from jaxnorm.linen._audit import watching
 
     return watching(survey)
+
+
+def recalibrating_linen(with_room: Any) -> Any:
+    from jaxnorm.linen._flax_batch import recalibrating
+
+    return recalibrating(with_room)
+
+
+def freezing_linen(freeze_nnx: Any) -> Any:
+    from jaxnorm.linen._flax_batch import freezing
+
+    return freezing(freeze_nnx)

@@ -28,5 +28,7 @@ class ByPath(nnx.Dict):
     def _graph_node_set_key(self, key: Any, value: Any) -> None:
         if isinstance(key, tuple):
             nnx.update(self, {str(key): value})
+        elif not isinstance(value, nnx.Variable) and str(key).endswith("'bias')"):
+            self[key] = nnx.Param(value)  # a scale that only Flax's filter would have made
         else:
             super()._graph_node_set_key(key, value)

@@ -1,13 +1,12 @@
 """Optimizer labels for an NNX model."""
 
-import warnings
 from functools import partial
 from typing import Any
 
 from flax import nnx
 
 from jaxnorm._modules.bridges import Path
-from jaxnorm._modules.labels import LINEN_NORMS, NORM_LABELS, OTHER, NormSearch
+from jaxnorm._modules.labels import LINEN_NORMS, NORM_LABELS, OTHER, NormSearch, refuse_unseen
 from jaxnorm.nnx._graph import members, owners, surround
 
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
@@ -54,11 +53,24 @@ def param_labels(
         ```
     """
     search = NormSearch(visit)
+
+    def call() -> None:
+        visit(search, (), nnx.clone(model, graph=True))(*args, **call_kwargs)
+
     if args or call_kwargs:
-        search.trace(lambda: visit(search, (), nnx.clone(model, graph=True))(*args, **call_kwargs))
+        search.trace(call)
     else:
         visit(search, (), model)
-        _warn_of_hidden_norms(model, search)
+    bridged = {
+        (*root, *path): members(owner)
+        for root, bridge in nnx.iter_modules(model, graph=True)
+        if isinstance(bridge, nnx.bridge.ToNNX)
+        for path, owner in owners(bridge).items()
+    }
+    refuse_unseen(
+        {path: names for path, names in bridged.items() if path not in search.seen | search.paths},
+        "Pass the arguments of a call that uses them, as in param_labels(model, x).",
+    )
     # By identity, since a shared parameter is listed under only one of its paths.
     labels = {
         id(members(owner)[name]): label
@@ -68,21 +80,3 @@ def param_labels(
         if name in members(owner)
     }
     return nnx.map_state(lambda _, variable: labels.get(id(variable), OTHER), nnx.state(model, wrt))
-
-
-def _warn_of_hidden_norms(model: nnx.Module, search: NormSearch) -> None:
-    """A bridged layer with a scale or a bias, but no kernel, may be a norm."""
-    suspects = [
-        "/".join(map(str, (*root, *path)))
-        for root, bridge in nnx.iter_modules(model, graph=True)
-        if isinstance(bridge, nnx.bridge.ToNNX) and root not in search.paths
-        for path, owner in owners(bridge).items()
-        if members(owner).keys() & NORM_LABELS and "kernel" not in members(owner)
-    ]
-    if suspects:
-        warnings.warn(
-            f"param_labels: {', '.join(suspects)} may be norms, but are labelled 'other': a "
-            "bridged linen model shows its layers only in a call. Pass the arguments of one, as in "
-            "param_labels(model, x).",
-            stacklevel=3,
-        )

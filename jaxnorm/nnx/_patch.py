@@ -11,13 +11,13 @@ from jaxnorm._modules.batch import FINETUNED, STEPS
 from jaxnorm._modules.patching import (
     Adapter,
     Adapters,
-    added_options,
     check_adapters,
     check_model,
     closest,
     warn_of_nothing,
     why_not_served,
 )
+from jaxnorm._modules.subclasses import added_options
 from jaxnorm.nnx._batch import BatchNorm
 from jaxnorm.nnx._bridge import patch_linen
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -112,15 +112,15 @@ def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
     cls: Any = type(layer)
     original = origin(cls)
     if adapted := base_among(layer, adapters):
-        return _subclass(original, None, adapters[adapted])
+        return subclass(original, None, adapters[adapted])
     flax = flax_base(layer)
     if flax is None or cls is not original or why_kept(layer, flax):
         return cls
-    return _OURS[flax] if cls is flax else _subclass(original, _OURS[flax], None)
+    return _OURS[flax] if cls is flax else subclass(original, _OURS[flax], None)
 
 
 @cache
-def _subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
+def subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
     """A user's class, with the call of one of our classes or with an adapter."""
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace[ORIGIN] = cls
@@ -133,4 +133,4 @@ def _subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
 
 
 def _blank(cls: type, ours: type | None, adapter: Adapter | None) -> Any:
-    return object.__new__(_subclass(cls, ours, adapter))
+    return object.__new__(subclass(cls, ours, adapter))

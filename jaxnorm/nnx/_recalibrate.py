@@ -10,35 +10,29 @@ from flax import nnx
 from flax.core.scope import union_filters
 
 from jaxnorm._modules.bridges import Path
-from jaxnorm._modules.recalibration import (
-    MOMENTS,
-    Layers,
-    carrying_tallies,
-    is_batch_norm,
-    recalibrated,
-    tally_name,
-)
+from jaxnorm._modules.recalibration import MOMENTS, Layers, extra_names, hand_written, recalibrated
+from jaxnorm.nnx._bridge import recalibrating_linen
+from jaxnorm.nnx._freeze import has_moments, take_in
 from jaxnorm.nnx._graph import members, owners, put, surround
-
-
-def _has_moments(owner: Any) -> bool:
-    return is_batch_norm([n for n, v in members(owner).items() if isinstance(v, nnx.BatchStat)])
 
 
 def with_room_for_tallies(model: Any, pooled: bool) -> Any:
     """A `ToLinen` hands its NNX model only the variables that it has a place for. This adds one."""
     model = nnx.clone(model, variables=False, graph=True)
-    _let_bridges_store(model)
-    for owner in filter(_has_moments, owners(model).values()):
-        put(owner, tally_name(pooled), nnx.BatchStat(jnp.zeros(members(owner)["var"].shape)))
+    _prepare(model)
+    for owner in filter(has_moments, owners(model).values()):
+        for name in extra_names(pooled):
+            put(owner, name, nnx.BatchStat(jnp.zeros(members(owner)["var"].shape)))
     return model
 
 
-def _let_bridges_store(copy: Any) -> None:
-    """Makes `batch_stats` mutable in each `ToNNX` of an NNX model, as in evaluation it is not."""
+def _prepare(copy: Any) -> None:
+    """Reaches Flax's layers, and makes `batch_stats` mutable in each `ToNNX` even in evaluation."""
     for _, layer in list(nnx.iter_modules(copy, graph=True)):
         if isinstance(layer, nnx.bridge.ToNNX):
             surround(layer, _call_storing)
+        else:
+            take_in(layer)
 
 
 def _call_storing(call: Callable[..., Any], /, *args: Any, mutable: Any = None, **kw: Any) -> Any:
@@ -53,8 +47,10 @@ def _batch_layers(model: Any) -> dict[Path, Any]:
             layers[root] = module
         elif isinstance(module, nnx.bridge.ToNNX):
             for path, owner in owners(module).items():
-                if _has_moments(owner):
+                if has_moments(owner):
                     layers[*root, *path] = owner
+        elif has_moments(module):
+            raise hand_written("/".join(map(str, root)) or "the root")
     return layers
 
 
@@ -100,13 +96,13 @@ def recalibrate(
     @jax.jit
     def step(rest: Any, states: Any, streams: Any, arguments: Any) -> Any:
         copy: Any = nnx.merge(graphdef, streams, rest, copy=True)
-        _let_bridges_store(copy)
+        _prepare(copy)
         before = _batch_layers(copy)
         for path, state in zip(originals, states, strict=True):
             for name, value in state.items():
                 # With the mean's type, the model's own transforms treat the tally as the mean.
                 put(before[path], name, type(members(before[path])["mean"])(value))
-        with carrying_tallies(pooled, with_room_for_tallies):
+        with recalibrating_linen(partial(with_room_for_tallies, pooled=pooled)):
             copy(*arguments, **call_kwargs)
         after = _batch_layers(copy)  # a bridge replaces its variables in a call
         states = [_read(after[path], state) for path, state in zip(originals, states, strict=True)]

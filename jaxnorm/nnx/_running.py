@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -31,8 +32,8 @@ class RunningNorm(nnx.Module):
         dtype: The dtype of the result. By default, float32 or that of a wider input.
         axis_name: The mapped axis or axes to pool over as well.
         center: Whether to subtract the mean. `False` only divides by the deviation.
-        nonfinite: What a NaN or an infinity keeps out of the moments: its `"batch"`, or only its
-            `"example"`.
+        nonfinite: What a NaN or an infinity keeps out of the moments: only that `"value"`, its
+            `"example"` or its `"batch"`. See `jaxnorm.update_moments`.
         rngs: Unused. It is accepted because the other layers take it.
 
     Example:
@@ -46,9 +47,10 @@ class RunningNorm(nnx.Module):
         ```
     """
 
-    # For layers that were pickled without these options.
+    # For layers that were pickled without these. `freeze` sets the last.
     center: bool = True
-    nonfinite: Nonfinite = "batch"
+    nonfinite: Nonfinite = "value"
+    frozen = False
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class RunningNorm(nnx.Module):
         dtype: Any = None,
         axis_name: Hashable | None = None,
         center: bool = True,
-        nonfinite: Nonfinite = "batch",
+        nonfinite: Nonfinite = "value",
         rngs: nnx.Rngs | None = None,
     ) -> None:
         shape = check_integers(type(self).__name__, "num_features", num_features, low=0)
@@ -70,7 +72,7 @@ class RunningNorm(nnx.Module):
         self.axis, self.axis_name = as_tuples(axis), as_tuples(axis_name)
         self.epsilon, self.clip, self.dtype = epsilon, clip, dtype
         self.center, self.nonfinite = center, nonfinite
-        for name, value in first_moments(shape)._asdict().items():
+        for name, value in first_moments(shape, jnp.result_type(float))._asdict().items():
             setattr(self, name, nnx.BatchStat(value))
 
     @property
@@ -95,6 +97,7 @@ class RunningNorm(nnx.Module):
         """
         given = self.use_running_average if use_running_average is None else use_running_average
         update = not check_flag(type(self).__name__, "use_running_average", given)
+        update = update and not self.frozen
         y, moments = running_norm(self, self.moments, as_array(self, x), mask, update=update)
         if update:
             for name, value in moments._asdict().items():

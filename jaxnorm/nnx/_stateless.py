@@ -23,10 +23,17 @@ from jaxnorm._modules.options import (
     resolve_axis,
     scale_initializer,
 )
-from jaxnorm.nnx._store import NO_METADATA, Metadata, NnxStore, add_parameter, set_options
+from jaxnorm.nnx._store import (
+    NO_METADATA,
+    GuardsItsOptions,
+    Metadata,
+    NnxStore,
+    add_parameter,
+    set_options,
+)
 
 
-class _Additions:
+class _Additions(GuardsItsOptions):
     """Our options' defaults, for a layer that an earlier release pickled or that was patched."""
 
     activation: Activation | None = None

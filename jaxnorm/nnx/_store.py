@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from functools import wraps
 from types import MappingProxyType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
@@ -14,6 +16,7 @@ from jax import Array
 from jaxnorm._backends.spec import Shape
 from jaxnorm._modules.options import Init, as_tuples, initial_value
 from jaxnorm._modules.store import Operands, output_dtype
+from jaxnorm._modules.subclasses import contested, declared, refuse_clashes
 
 Metadata = Mapping[str, Any]
 NO_METADATA: Metadata = MappingProxyType({})
@@ -45,13 +48,45 @@ def add_parameter(
 
 def add_statistic(layer: Any, name: str, init: Init, rngs: nnx.Rngs) -> None:
     key = rngs.params() if callable(init) else None
-    value = initial_value(name, init, key, variable_shape(layer.num_features), jnp.float32)
+    dtype = jax.dtypes.canonicalize_dtype(float if layer.param_dtype == np.float64 else np.float32)
+    value = initial_value(name, init, key, variable_shape(layer.num_features), dtype)
     setattr(layer, name, nnx.BatchStat(value))
 
 
 def set_options(layer: Any, **options: Any) -> None:
+    options = {name: as_tuples(value) for name, value in options.items()}
+    if names := contested(type(layer)):
+        given = {name: options.get(name, default) for name, default in names.items()}
+        refuse_clashes(layer, declared(type(layer)) | vars(layer), given)
+        _given.get({})[id(layer)] = given
     for name, value in options.items():
-        setattr(layer, name, as_tuples(value))
+        setattr(layer, name, value)
+
+
+# Collects the options that our constructor is given while a subclass's constructor runs.
+_given: ContextVar[dict[int, dict[str, Any]]] = ContextVar("given")
+
+
+class GuardsItsOptions:
+    """Refuses a subclass whose constructor goes on to set one of our options for its own use."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" not in vars(cls) or cls.__module__.startswith("jaxnorm."):
+            return
+        construct = cls.__init__
+
+        @wraps(construct)
+        def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+            given = _given.get({})
+            token = _given.set(given)
+            try:
+                construct(self, *args, **kwargs)
+            finally:
+                _given.reset(token)
+            refuse_clashes(self, vars(self), given.get(id(self), {}))
+
+        cls.__init__ = checked  # type: ignore[method-assign]
 
 
 def _unflatten(value: Any, shape: Shape) -> Any:
@@ -71,7 +106,9 @@ class NnxStore:
     def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
         layer = self.layer
         # The running statistics have a say in the dtype, but are never converted themselves.
-        names = [name for name in ("mean", "var", "scale", "bias") if hasattr(layer, name)]
+        names = ["mean", "var"] if hasattr(layer, "momentum") and hasattr(layer, "mean") else []
+        has_bias = not isinstance(layer, nnx.RMSNorm) or getattr(layer, "use_bias", False)
+        names += ["scale", "bias"] if has_bias else ["scale"]
         values = {name: self.read(name) for name in names}
         # Flax's own function would narrow x and the parameters to `dtype`, which may not hold them.
         if layer.promote_dtype is not dtypes.promote_dtype:
@@ -81,8 +118,11 @@ class NnxStore:
         scale, bias = (_unflatten(values.get(name), shape) for name in ("scale", "bias"))
         return Operands(x, scale, bias, dtype)
 
-    def moments(self, shape: Shape) -> tuple[Array, Array]:
+    def moments(self, shape: Shape, dtype: Any) -> tuple[Array, Array]:
         return _unflatten(self.read("mean"), shape), _unflatten(self.read("var"), shape)
+
+    def starts_from_defaults(self) -> bool:
+        return self.layer.counts_from_defaults
 
     def read(self, name: str) -> Array | None:
         variable = getattr(self.layer, name, None)

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxnorm._backends.spec import EpsilonRule
 from jaxnorm._core.checks import AxesLike, check_flag
-from jaxnorm._functional.lengths import check_rule
+from jaxnorm._functional.lengths import check_rule, l2_normalize
+from jaxnorm._functional.spectral import Order
 from jaxnorm._modules import weights
 from jaxnorm._modules.options import as_tuples
 from jaxnorm.nnx._by_path import ByPath, Path
@@ -34,7 +35,21 @@ def _entry(wrapper: Any, table: ByPath, path: Path) -> Any:
 
 def _kernels(wrapper: Any) -> dict[Path, Array]:
     parameters = _parameters(wrapper.layer_instance)
-    return {path: p[...] for path, p in parameters.items() if wrapper.variable_filter(path, p)}
+    return {
+        path: parameter[...]
+        for path, parameter in parameters.items()
+        if wrapper.variable_filter(path, parameter) and not _is_picked_by_accident(wrapper, path)
+    }
+
+
+def _is_picked_by_accident(wrapper: Any, path: Path) -> bool:
+    """The default filter also picks the bias of a layer called `kernel`.
+
+    If it has a scale, as from a checkpoint of Flax's wrapper, it was trained with that.
+    """
+    is_default = isinstance(wrapper.variable_filter, nnx.PathContains)
+    is_default = is_default and wrapper.variable_filter.key == "kernel"
+    return is_default and path[-1] == "bias" and path not in (vars(wrapper).get("scales") or ())
 
 
 def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
@@ -63,9 +78,9 @@ class _Wrapper(nnx.Module):
         nnx.update(table, {str(tuple(entry)): value})
 
 
-def _warn_unless(wrapper: Any, changes_something: Any) -> None:
+def _refuse_unless(wrapper: Any, changes_something: Any) -> None:
     if not changes_something:
-        weights.warn_of_nothing(wrapper, _parameters(wrapper.layer_instance))
+        weights.refuse_to_do_nothing(wrapper, _parameters(wrapper.layer_instance))
 
 
 class WeightNorm(_Wrapper, nnx.WeightNorm):
@@ -91,10 +106,11 @@ class WeightNorm(_Wrapper, nnx.WeightNorm):
     def __init__(self, layer_instance: nnx.Module, **options: Any) -> None:
         super().__init__(layer_instance, **options)
         if self.scales is not None:  # Flax 0.12.8 makes bare arrays, which no optimizer trains
-            scales = self.scales.items()
+            scales, self.scales = self.scales.items(), nnx.data(None)
+            scales = [(path, s) for path, s in scales if not _is_picked_by_accident(self, path)]
             table = {path: s if isinstance(s, nnx.Param) else nnx.Param(s) for path, s in scales}
             self.scales = nnx.data(ByPath(table))
-        _warn_unless(self, _kernels(self))
+        _refuse_unless(self, _kernels(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the wrapped layer with these arguments."""
@@ -110,24 +126,35 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
     Args:
         layer_instance: The layer.
         feature_axes: The axis or axes of a kernel's output features. All others are read as one.
+        order: As for `jaxnorm.linen.SpectralNorm`.
         **options: Those of Flax's class.
     """
 
     batch_stats: Any
-    feature_axes: Any = -1  # for layers that were pickled without it
+    # For layers that were pickled without these.
+    feature_axes: Any = -1
+    order: Order | None = None
 
     def __init__(
-        self, layer_instance: nnx.Module, *, feature_axes: AxesLike = -1, **options: Any
+        self,
+        layer_instance: nnx.Module,
+        *,
+        feature_axes: AxesLike = -1,
+        order: Order | None = None,
+        n_steps: int = 1,
+        **options: Any,
     ) -> None:
-        super().__init__(layer_instance, **options)
-        self.feature_axes = as_tuples(feature_axes)
+        super().__init__(layer_instance, **options)  # with no steps, Flax would make no vectors
+        self.feature_axes, self.order, self.n_steps = as_tuples(feature_axes), order, n_steps
+        table = self.batch_stats
         for path, parameter in _parameters(layer_instance).items():
-            if (u := self.batch_stats.get((*path, "u"))) is not None:
-                shape = weights.u_shape(self, parameter[...])
-                if u.shape != shape:
-                    u.set_value(jax.random.normal(options["rngs"].params(), shape, u.dtype))
-        self.batch_stats = nnx.data(ByPath(self.batch_stats))
-        _warn_unless(self, self.batch_stats)
+            if weights.has_spectrum(self, parameter[...]):
+                for name, shape in weights.vector_shapes(self, parameter[...]).items():
+                    if order or table[*path, name].shape != shape:
+                        start = jax.random.normal(options["rngs"].params(), shape, self.param_dtype)
+                        table[*path, name] = nnx.BatchStat(l2_normalize(start) if order else start)
+        self.batch_stats = nnx.data(ByPath(table))
+        _refuse_unless(self, self.batch_stats)
 
     def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
         """Calls the wrapped layer.
@@ -142,12 +169,13 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
         kernels = {}
         for path, parameter in _parameters(self.layer_instance).items():
             if weights.has_spectrum(self, parameter[...]):
-                u, sigma = (_entry(self, self.batch_stats, (*path, n)) for n in ("u", "sigma"))
-                new = weights.spectrally_normalized(self, parameter[...], u[...])
-                kernels[path] = new.kernel
-                if update:
-                    u.set_value(new.u)
-                    sigma.set_value(new.sigma)
+                names = weights.vector_shapes(self, parameter[...])
+                vectors = {n: _entry(self, self.batch_stats, (*path, n))[...] for n in names}
+                kernels[path], state = weights.spectrally_normalized(
+                    self, parameter[...], vectors, update=update
+                )
+                for name, value in state.items() if update else ():
+                    self.batch_stats[*path, name].set_value(value)
         return call_with(self.layer_instance, kernels, (x,), kwargs)
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
@@ -207,7 +235,7 @@ class WeightStandardization(_Wrapper):
             shape = weights.scale_shape(self, kernel)
             scales[path] = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
         self.scales = nnx.data(ByPath(scales) if use_scale else None)
-        _warn_unless(self, _kernels(self))
+        _refuse_unless(self, _kernels(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the wrapped layer with these arguments."""

@@ -112,8 +112,11 @@ def layer_norm(
 
 
 def rms_norm(axis: int | Sequence[int] = -1, epsilon: float = 1e-6, **config: Any) -> Options:
-    """The options for `RMSNormalization`."""
-    options = {"axis": _hashable(axis), "epsilon": epsilon}
+    """The options for `RMSNormalization`, whose scale spans the last axes whatever `axis` is."""
+    axes = sorted(axis) if isinstance(axis, Sequence) else [axis]
+    options: Options = {"axis": _hashable(axis), "epsilon": epsilon}
+    if axes != (last := list(range(-len(axes), 0))):
+        options |= {"axis": tuple(last), "reduction_axes": _hashable(axis)}
     return options | _keras_config.common_options("porting.keras.rms_norm", config)
 
 
@@ -189,7 +192,7 @@ def _renorm_limits(clipping: Mapping[str, float | None] | None) -> Options:
     where = "porting.keras.batch_renorm"
     given = {name: limit for name, limit in (clipping or {}).items() if limit is not None}
     limits = {"rmax": math.inf, "rmin": 0.0, "dmax": math.inf} | given
-    rmax, rmin = check_constant(where, "rmax", limits["rmax"], low=1), limits["rmin"]
+    rmax, rmin = check_constant(where, "rmax", limits["rmax"], low=1, finite=False), limits["rmin"]
     if len(limits) > 3 or not math.isclose(rmin, 1 / rmax, rel_tol=1e-6):
         raise ValueError(
             f"{where}: renorm_clipping is {clipping}, but may hold only rmax, rmin and dmax, and "

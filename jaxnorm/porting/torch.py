@@ -124,7 +124,7 @@ def instance_norm(
     num_features: int | None = None,
     eps: float = 1e-5,
     momentum: float = 0.1,
-    affine: bool | None = None,
+    affine: bool = False,
     track_running_stats: bool = False,
     device: Any = None,
     dtype: Any = None,
@@ -132,9 +132,6 @@ def instance_norm(
     bias: bool = True,
 ) -> Options:
     """The options for `InstanceNorm1d`, `InstanceNorm2d` or `InstanceNorm3d`.
-
-    By default PyTorch's layer has no scale or bias, like our function and unlike our module.
-    For a module without them, write `affine=False` out.
 
     Raises:
         ValueError: If `track_running_stats` is true. Without it, `momentum` has no effect.
@@ -146,7 +143,7 @@ def instance_norm(
             f"{where}: track_running_stats=True is not supported, as our instance norm keeps no "
             "running statistics. In evaluation such a layer is batch norm: use batch_norm."
         )
-    return {"epsilon": eps} | _affine(where, affine is None or affine, bias, dtype)
+    return {"epsilon": eps} | _affine(where, affine, bias, dtype)
 
 
 def local_response_norm(

@@ -129,11 +129,12 @@ def test_tiles_cover_every_width_with_aligned_loads(rows, itemsize):
 
 
 def test_backward_blocks_follow_the_card_the_registers_and_the_traffic():
-    def blocks(rows, width, multiprocessors=100):
-        return Tiles(1, rows, width, 2).backward_blocks(multiprocessors, sums=2)
+    def blocks(rows, width, multiprocessors=100, shared=227 * 1024):
+        return Tiles(1, rows, width, 2).backward_blocks(multiprocessors, shared, sums=2)
 
     assert blocks(2**20, 8192) == 200 and blocks(2**20, 8192, multiprocessors=150) == 300
     assert blocks(2**20, 128) == 500
+    assert blocks(2**20, 8192, shared=99 * 1024) == 100
     rows = 10_000
     assert 0.04 < blocks(rows, 128) * 2 * 2 * 4 / (5 * rows * 2) < 0.06
 
@@ -176,6 +177,13 @@ def test_an_older_card_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability="8.6")])
     with jaxnorm.use_backend("gpu"), pytest.raises(ValueError, match=r"this card has 8\.6"):
         jax.eval_shape(jaxnorm.layer_norm, jax.ShapeDtypeStruct((86, 64), "float32"))
+
+
+@with_kernels
+def test_a_card_with_too_little_shared_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("jaxnorm._backends.gpu.card.shared_memory", lambda: 48 * 1024)
+    with jaxnorm.use_backend("gpu"), pytest.raises(ValueError, match="too little shared memory"):
+        jax.eval_shape(jaxnorm.layer_norm, jax.ShapeDtypeStruct((87, 8192), "float32"))
 
 
 @pytest.mark.skipif(SUPPORTED, reason="needs a jax older than 0.11.2")

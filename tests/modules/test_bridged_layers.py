@@ -60,7 +60,7 @@ def test_labels_deep_in_a_linen_model_need_a_call():
         "layers_0": LABELS,
         "layers_1": {"scale": "other"},
     }
-    with pytest.warns(UserWarning, match="layers/0/layers_0, layers/0/layers_1 may be norms"):
+    with pytest.raises(ValueError, match="layers/0/layers_0, layers/0/layers_1 may be norms"):
         NNX.param_labels(model)
 
 

@@ -165,3 +165,11 @@ def test_patch_says_what_it_leaves():
 def test_a_wrong_shape_names_the_layer():
     with pytest.raises(ValueError, match=r"LayerNorm.*vmap"):
         ours.LayerNorm(4)(jnp.ones((2, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.parametrize("weight", [jnp.full(4, 1 + 2j), jnp.array([2.0]), jnp.array(2.0)])
+@pytest.mark.parametrize("make", [eqx.nn.LayerNorm, eqx.nn.RMSNorm])
+def test_complex_weights_and_weights_that_broadcast(make, weight):
+    layer, x = eqx.tree_at(lambda layer: layer.weight, make(4), weight), jnp.arange(4.0)
+    assert_close(ours.patch(layer)(x), layer(x))

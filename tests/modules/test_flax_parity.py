@@ -190,11 +190,8 @@ def test_a_momentum_for_each_feature(api):
 
 @both_apis
 def test_instance_norm_with_nothing_to_reduce(api):
-    x, options = draw(0, (2, 4)), {"bias_init": fixed_draw(1)}
-    with pytest.warns(UserWarning, match="nothing to reduce"):
-        ours = observe(Layer(api, "InstanceNorm", 4, **options), x, x, None, False)
-    flax = Layer(api, "InstanceNorm", 4, library=FLAX, use_fast_variance=False, **options)
-    assert_close(ours, observe(flax, x, x, None, False))
+    with pytest.raises(ValueError, match="nothing to reduce"):
+        Layer(api, "InstanceNorm", 4).run(draw(0, (2, 4)))
 
 
 def test_nnx_keeps_a_complex_running_mean():

@@ -44,9 +44,9 @@ def test_small_updates_are_not_rounded_away(api):
 
 
 @both_apis
-def test_statistics_keep_their_dtype(api, x64):
+def test_statistics_are_as_wide_as_the_input(api, x64):
     y, after = Layer(api, "BatchNorm", 1).run(column(1, 3, dtype="float64"))
-    assert (y.dtype, after["batch_stats"]["mean"].dtype) == (jnp.float64, jnp.float32)
+    assert (y.dtype, after["batch_stats"]["mean"].dtype) == (jnp.float64, jnp.float64)
 
 
 @both_apis

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from flax import linen as nn
 from flax import nnx
 from flax.traverse_util import flatten_dict
@@ -119,3 +120,18 @@ def test_the_bias_of_rms_norm():
     assert linen.param_labels(model, variables, X) == {"scale": SCALE, "bias": BIAS}
     layer = OURS["nnx"].RMSNorm(4, use_bias=True, rngs=nnx.Rngs(0))
     assert dict(OURS["nnx"].param_labels(layer)) == {"scale": SCALE, "bias": BIAS}
+
+
+def test_a_norm_that_the_traced_call_skips_is_refused():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, *, train):
+            return nn.LayerNorm(name="aux")(x) if train else nn.Dense(2)(x)
+
+    x = jnp.ones((2, 2))
+    variables = Model().init(jax.random.key(0), x, train=True)
+    with pytest.raises(ValueError, match=r"aux may be norms.*train=True"):
+        linen.param_labels(Model(), variables, x, train=False)
+    bridge = nnx.bridge.ToNNX(Model(), rngs=nnx.Rngs(0)).lazy_init(x, train=True)
+    with pytest.raises(ValueError, match="aux may be norms"):
+        OURS["nnx"].param_labels(bridge)

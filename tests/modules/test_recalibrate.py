@@ -206,14 +206,52 @@ def test_linen_varies_the_keys():
     assert after["batch_stats"]["layers_1"]["var"] > 0.5
 
 
-def test_flax_layers_are_left_alone_with_a_warning():
-    model = nn.Sequential([linen.BatchNorm(False), nn.BatchNorm(False)])
-    with pytest.warns(UserWarning, match="statistics of layers_1,") as caught:
-        after = linen.recalibrate(model, model.init(KEY, UNEQUAL[1]), UNEQUAL[1:])
+def test_flaxs_layers_are_reached():
+    class Doubling(nn.BatchNorm):
+        frozen: bool = True  # not ours
+
+        def __call__(self, x):
+            return super().__call__(2 * x)
+
+    class NnxDoubling(nnx.BatchNorm):
+        def __call__(self, x):
+            return super().__call__(2 * x)
+
+    for layer, factor in ((nn.BatchNorm(True), 1), (nn.jit(Doubling)(True), 2)):
+        model = nn.Sequential([layer])
+        after = linen.recalibrate(model, model.init(KEY, UNEQUAL[1]), UNEQUAL)
+        assert_moments(after["batch_stats"]["layers_0"], [2 * factor], [8 * factor**2])
+    for cls, factor in ((nnx.BatchNorm, 1), (NnxDoubling, 2)):
+        layer = cls(1, use_running_average=True, rngs=nnx.Rngs(0))
+        OURS["nnx"].recalibrate(layer, UNEQUAL)
+        assert type(layer) is cls
+        assert_moments(vars(layer), [2 * factor], [8 * factor**2])
+
+
+@both_apis
+def test_a_call_that_would_change_nothing_is_refused(api):
+    with pytest.raises(ValueError, match="every batch norm is frozen"):
+        recalibrate_layer(api, "BatchNorm", UNEQUAL, {"frozen": True})
+    with pytest.raises(ValueError, match="always masked or not finite"):
+        recalibrate_layer(api, "BatchNorm", [column(1, np.inf)])
+
+
+def test_a_layer_that_is_not_called_or_is_hand_written():
+    class Mine(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            mean, var = (self.variable("batch_stats", n, jnp.ones, 1) for n in ("mean", "var"))
+            return (x - mean.value) / var.value
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, *, both):
+            return nn.BatchNorm(True)(Mine()(x) if both else x)
+
+    variables = Model().init(KEY, UNEQUAL[0], both=True)
+    with pytest.raises(ValueError, match="Mine_0 is hand-written"):
+        linen.recalibrate(Model(), variables, UNEQUAL, both=True)
+    with pytest.warns(UserWarning, match="do not use Mine_0") as caught:
+        after = linen.recalibrate(Model(), variables, UNEQUAL, both=False)
     assert caught[0].filename == __file__
-    assert_moments(after["batch_stats"]["layers_0"], [6], [0])
-    assert_moments(after["batch_stats"]["layers_1"], [0], [1])
-    layer = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="statistics of the model itself"):
-        OURS["nnx"].recalibrate(layer, UNEQUAL[1:])
-    assert_moments(vars(layer), [0], [1])
+    assert_moments(after["batch_stats"]["BatchNorm_0"], [2], [8])

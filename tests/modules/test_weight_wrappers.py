@@ -162,10 +162,44 @@ def test_a_wrapped_layer_keeps_its_assignments(name):
 
 @pytest.mark.pairwise
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_a_wrapper_that_changes_nothing_warns(name):
+def test_a_wrapper_that_changes_nothing_is_refused(name):
     call = {"update_stats": False} if name == "SpectralNorm" else {}
-    with pytest.warns(UserWarning, match=f"{name} changes nothing.*scale"):
+    with pytest.raises(ValueError, match=f"{name} changes nothing.*scale"):
         wrapper = getattr(jaxnorm.linen, name)(nn.RMSNorm())
         jax.eval_shape(lambda: wrapper.init(KEY, X, **call))
-    with pytest.warns(UserWarning, match=f"{name} changes nothing.*scale"):
+    with pytest.raises(ValueError, match=f"{name} changes nothing.*scale"):
         getattr(jaxnorm.nnx, name)(nnx.RMSNorm(3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+
+
+def test_spectral_norm_without_steps_uses_the_stored_vector():
+    options, x = {"kernel_init": lambda *_: 5 * jnp.eye(2), "use_bias": False}, jnp.ones(2)
+    layer = jaxnorm.linen.SpectralNorm(nn.Dense(2, **options), n_steps=0)
+    variables = layer.init(KEY, x, update_stats=False)
+    variables["params"] = {"layer_instance": {"kernel": 5 * jnp.eye(2)}}
+    assert_close(layer.apply(variables, x, update_stats=False), x)
+    inner = nnx.Linear(2, 2, **options, rngs=nnx.Rngs(0))
+    assert_close(jaxnorm.nnx.SpectralNorm(inner, n_steps=0, rngs=nnx.Rngs(0))(x), x)
+
+
+def test_the_filter_picks_no_bias_by_its_layers_name_unless_flax_trained_it_so():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2, name="kernel_proj", bias_init=nn.initializers.constant(7))(x)
+
+    ours, flaxs, x = jaxnorm.linen.WeightNorm(Block()), nn.WeightNorm(Block()), jnp.zeros(3)
+    assert_close(ours.init_with_output(KEY, x)[0], np.full(2, 7))
+    y, variables = flaxs.init_with_output(KEY, x)
+    assert_close(ours.apply(variables, x), y)
+
+    class NnxBlock(nnx.Module):
+        def __init__(self):
+            self.kernel = nnx.Linear(3, 2, bias_init=nn.initializers.constant(7), rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.kernel(x)
+
+    ours, flaxs = (api.WeightNorm(NnxBlock(), rngs=nnx.Rngs(0)) for api in (jaxnorm.nnx, nnx))
+    assert_close(ours(x), np.full(2, 7))
+    nnx.update(ours, nnx.state(flaxs))
+    assert_close(ours(x), flaxs(x))

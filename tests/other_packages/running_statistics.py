@@ -31,3 +31,10 @@ assert_close(
 moved = page["into_brax"](moments, start)
 assert_close(moved, stayed)
 assert_close(brax.update(moved, {"a": third}), brax.update(stayed, {"a": third}))
+
+for std_eps in (0.0, 0.5):
+    fresh = brax.init_state({"a": first[0]}, std_eps=std_eps)
+    for state in (fresh, brax.update(fresh, {"a": first})):
+        moments, epsilon = page["from_brax"](state), page["brax_epsilon"](state)
+        y = jaxnorm.standardize({"a": third}, moments, epsilon=epsilon)
+        assert_close(y, brax.normalize({"a": third}, state))

@@ -76,8 +76,9 @@ def test_batch_norm_trains_and_evaluates(args):
 def test_batch_norm_in_nnx(momentum):
     module = randomized(torch.nn.BatchNorm2d(6, momentum=momentum))
     layer = build_nnx("batch_norm", porting.torch.batch_norm(momentum=momentum) | FIRST, 6)
-    variables = porting.torch.variables(module.state_dict())
-    nnx.update(layer, variables["params"], variables["batch_stats"])
+    module.num_batches_tracked += 3
+    count_for = "nnx" if momentum is None else None
+    nnx.update(layer, *porting.torch.variables(module.state_dict(), count_for=count_for).values())
     for x in (X, X * 2 + 1):
         assert_close(layer(x), call(module, x))
     assert_close({"mean": layer.mean[...], "var": layer.var[...]}, running_stats(module))

@@ -51,16 +51,18 @@ def flax_layer(api, source):
 def ported(api, source, weights, prefix):
     """The parameters, with linen's keys, and a function of them and of `x`."""
     transposed = "Transpose" in type(source).__name__
-    options, variables = porting.torch.wrapper(weights, prefix, transposed=transposed)
+    dim = getattr(source, "ambiguous_dim", None)
+    options, variables = porting.torch.wrapper(weights, prefix, transposed=transposed, dim=dim)
     is_spectral = "batch_stats" in variables
     wrap = partial(
         getattr(getattr(jaxnorm, api), "SpectralNorm" if is_spectral else "WeightNorm"), **options
     )
-    mode = dict(update_stats=False) if is_spectral else {}
+    mode = dict(update_stats=source.training) if is_spectral else {}
 
     def call(params, x):
         if api == "linen":
-            return wrap(flax_layer(api, source)).apply(variables | {"params": params}, x, **mode)
+            layer, state = wrap(flax_layer(api, source)), variables | {"params": params}
+            return layer.apply(state, x, **mode, mutable="batch_stats")[0]
         layer = wrap(flax_layer(api, source), rngs=nnx.Rngs(0))
         nnx.update(layer, *(variables | {"params": params}).values())
         return layer(x, **mode)
@@ -118,17 +120,25 @@ def wrapped(torch, layer, spelling, kind, **options):
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize("spelling", ["old", "new"])
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("dim", [0, 1, None, "spectral"])
-def test_one_layer(torch, api, spelling, name, dim):
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm(torch, api, spelling, name, dim):
     make, shape = LAYERS[name]
-    if dim == "spectral":
-        layer = wrapped(torch, make(torch.nn), spelling, "spectral_norm")
-        # The new spelling takes the iteration's half steps in the other order, so let it settle.
-        for _ in range(500 if spelling == "new" else 0):
-            layer(torch.zeros(shape))
-    else:
-        layer = wrapped(torch, make(torch.nn), spelling, "weight_norm", dim=dim)
+    layer = wrapped(torch, make(torch.nn), spelling, "weight_norm", dim=dim)
     assert_matches(torch, api, torch.nn.ModuleDict({"0": layer}), shape)
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+@pytest.mark.parametrize("spelling", ["old", "new"])
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("dim", [0, 1, None])
+@pytest.mark.parametrize("training", [True, False])
+def test_spectral_norm(torch, api, spelling, name, dim, training):
+    make, shape = LAYERS[name]
+    layer = wrapped(torch, make(torch.nn), spelling, "spectral_norm", dim=dim)
+    layer(torch.zeros(shape))  # one step, so the iteration is far from converged
+    layer.ambiguous_dim = dim if "transposed" in name else None  # two axes have one size
+    assert_matches(torch, api, torch.nn.ModuleDict({"0": layer}).train(training), shape)
 
 
 def test_a_hifi_gan_block(torch):
@@ -184,7 +194,8 @@ V, G = np.ones((3, 2, 5), "float32"), np.ones((3, 1, 1), "float32")
         ({"weight_v": V}, KeyError, r"lacks \['up.weight_g"),
         ({"weight_v": V, "weight_g": G[:2]}, ValueError, "'up.weight_g' has shape"),
         ({"weight_v": V, "weight_g": G, "bias": np.ones(2)}, ValueError, "transposed=True"),
-        ({"weight_orig": V, "weight_u": np.ones(2)}, ValueError, "'up.weight_u'.*transposed=True"),
+        ({"weight_orig": V, "weight_u": np.ones(2)}, KeyError, r"lacks \['up.weight_v"),
+        ({"weight_orig": V, "weight_u": np.ones(7), "weight_v": G}, ValueError, "do not fit"),
         ({"weight_v": V, "weight_g": G, "weight_mask": V}, ValueError, "up.weight_mask"),
     ],
 )

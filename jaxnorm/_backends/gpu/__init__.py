@@ -55,6 +55,8 @@ def select(call: Call) -> Kernel | Refusal:
         return Refusal(f"the GPU kernels take rows of 2 to {MAX_WIDTH} values, not {tiles.width}")
     if tiles.members * tiles.rows >= 2**31 - tiles.height:
         return Refusal("the GPU kernels count rows in 32 bits")
+    if tiles.shared_bytes(sums=2) > card.shared_memory():
+        return Refusal(f"this card has too little shared memory for rows of {tiles.width} values")
     if tiles.members > 1 and tiles.rows < tiles.height:
         return Refusal(f"the GPU kernels need {tiles.height} rows of this width for each scale")
     return Kernel(partial(_run, call, tiles), _UNTIMED)

@@ -21,3 +21,8 @@ def compute_capability() -> str:
 
 def multiprocessors() -> int:
     return _attribute("core_count", 132)
+
+
+def shared_memory() -> int:
+    """The bytes that one block may ask for. A multiprocessor has no more for all its blocks."""
+    return _attribute("shared_memory_per_block_optin", 227 * 1024)

@@ -114,7 +114,6 @@ def _backward_block(
     def walk(step: Array) -> None:
         _backward_tile(spec, tiles, block + step * blocks, refs, list(sums))
 
-    plgpu.commit_smem()  # a barrier, since other threads may add the columns up
     for part, name, ref in cells:
         part.store(refs[name].at[block], part.column_sums(ref))
 
@@ -144,9 +143,8 @@ def _launch(
         grid=(len(inputs["x"]) * blocks,),
         grid_names=("block",),
         kernel_name=name,
-        # Pallas would put two barriers around every store. None is needed, since a thread reads
-        # no stored value but its own until the end of `_backward_block`.
-        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
+        # Pallas allows this only if no thread both reads and writes a region, as it does scratch.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=not any(scratch)),
     )(*inputs.values())
     return dict(zip(outputs, results, strict=True))
 
@@ -167,7 +165,7 @@ def backward(spec: Spec, tiles: Tiles, results: Collection[str], inputs: Arrays)
     """The gradients that are named in `results`."""
     x = inputs["x"]
     wanted = [name for name in ("dscale", "dbias") if name in results]
-    blocks = tiles.backward_blocks(card.multiprocessors(), len(wanted))
+    blocks = tiles.backward_blocks(card.multiprocessors(), card.shared_memory(), len(wanted))
     by_block = jax.ShapeDtypeStruct((tiles.members, blocks, tiles.width), jnp.float32)
     outputs = {"dx": jax.ShapeDtypeStruct(x.shape, x.dtype)} if "dx" in results else {}
     outputs |= dict.fromkeys(wanted, by_block)

@@ -16,6 +16,7 @@ _MIN_TEAM = 8  # fewer threads would read too short a stretch of memory at a tim
 # A multiprocessor's, from compute capability 9.0 on.
 _REGISTERS = 65536
 _MOST_RESIDENT_BLOCKS = 2048 // THREADS
+_SHARED_OVERHEAD = 3 * 1024  # for each block: Pallas's scratch for sums, and the driver's own
 # Each backward block writes its own sums for the parameter gradients, and a second launch reads
 # them. This is their share of the traffic of both passes, which move five large arrays.
 _PARTIAL_SUMS_SHARE = 0.05
@@ -96,9 +97,13 @@ class Tiles:
         registers = min(max(24 + (16 + self.itemsize) * values // 4, 80) // 8 * 8, 256)
         return min(_REGISTERS // (THREADS * registers), _MOST_RESIDENT_BLOCKS)
 
-    def backward_blocks(self, multiprocessors: int, sums: int) -> int:
+    def shared_bytes(self, sums: int) -> int:
+        """The shared memory of a backward block, which holds `sums` arrays of a tile's size."""
+        return sums * 4 * self.height * sum(length for _, length in self.spans) + _SHARED_OVERHEAD
+
+    def backward_blocks(self, multiprocessors: int, shared_memory: int, sums: int) -> int:
         """For each member: all that can run at once, unless their `sums` would cost too much."""
-        resident = self.resident_blocks
+        resident = min(self.resident_blocks, shared_memory // self.shared_bytes(sums))
         if sums:
             traffic = 5 * self.members * self.rows * self.itemsize
             affordable = _PARTIAL_SUMS_SHARE * traffic / (2 * sums * 4)

@@ -67,4 +67,5 @@ def unless_flushed(squares: Array, offset: Any) -> Array:
 
 def nan_where(condition: Array, values: Array) -> Array:
     """Without a NaN constant, which `jax.debug_nans` would report on any input."""
+    values = values if jnp.issubdtype(values.dtype, jnp.inexact) else values.astype(float)
     return values + jnp.where(condition, values.dtype.type(math.inf), 0) * 0
