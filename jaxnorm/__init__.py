@@ -3,7 +3,7 @@
 The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`, and Equinox's in `jaxnorm.equinox`.
 """
 
-from jaxnorm import porting
+from jaxnorm import _pickles, porting  # noqa: F401
 from jaxnorm._backends.cpu.library import load_kernels
 from jaxnorm._core.explain import explain
 from jaxnorm._core.routing import BackendChoice, use_backend
@@ -22,19 +22,24 @@ from jaxnorm._functional.running_moments import (
 from jaxnorm._functional.spectral import spectral_norm
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
+from jaxnorm._fuse.report import Audit
+from jaxnorm._fuse.transform import audit, fuse
 
 __version__ = "0.3.0"
 
 __all__ = [
+    "Audit",
     "BackendChoice",
     "RunningMoments",
     "RunningStats",
     "add_layer_norm",
     "add_rms_norm",
+    "audit",
     "batch_norm",
     "batch_renorm",
     "explain",
     "fold_batch_norm",
+    "fuse",
     "group_norm",
     "init_moments",
     "init_stats",

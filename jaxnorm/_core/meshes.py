@@ -12,7 +12,11 @@ T = TypeVar("T")
 
 def varying_axes(x: jax.Array) -> frozenset[Any]:
     """The `shard_map` axes along which `x` may differ between devices."""
-    return jax.typeof(x).manual_axis_type.varying
+    return varying_type(jax.typeof(x))
+
+
+def varying_type(type_: Any) -> frozenset[Any]:
+    return type_.manual_axis_type.varying
 
 
 def vary_together(tree: T) -> T:

@@ -106,6 +106,6 @@ def _are_distinct(axes: Any, rank: int | None) -> bool:
 def warn_of_nothing(model: Any, stacklevel: int) -> None:
     warnings.warn(
         f"patch: {type(model).__name__} has no norm that jaxnorm can run, so nothing changes. For "
-        "hand-written norms, pass adapters=audit(...).adapters, or adapters={TheClass: function}.",
+        "hand-written norms, use jaxnorm.fuse, or pass adapters={TheClass: function}.",
         stacklevel=stacklevel + 1,
     )

@@ -1,7 +1,5 @@
 """Normalization layers for `flax.linen`. Those that Flax has are drop-ins for Flax's."""
 
-from jaxnorm._modules.audit.report import Audit
-from jaxnorm.linen._audit import audit
 from jaxnorm.linen._batch import BatchNorm, BatchRenorm
 from jaxnorm.linen._labels import param_labels
 from jaxnorm.linen._patch import patch
@@ -11,7 +9,6 @@ from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, LocalRe
 from jaxnorm.linen._weights import SpectralNorm, WeightNorm, WeightStandardization
 
 __all__ = [
-    "Audit",
     "BatchNorm",
     "BatchRenorm",
     "GroupNorm",
@@ -23,7 +20,6 @@ __all__ = [
     "SpectralNorm",
     "WeightNorm",
     "WeightStandardization",
-    "audit",
     "param_labels",
     "patch",
     "recalibrate",

@@ -5,7 +5,6 @@ The imports wait for such a model, so that linen works where NNX cannot be impor
 
 from typing import Any
 
-from jaxnorm._modules.audit.sites import Survey
 from jaxnorm._modules.bridges import Path
 from jaxnorm._modules.labels import NormSearch
 from jaxnorm._modules.patching import Adapters
@@ -15,12 +14,6 @@ def patch_nnx(model: Any, adapters: Adapters) -> tuple[Any, bool]:
     from jaxnorm.nnx import _patch
 
     return _patch.patched(model, adapters)
-
-
-def watch_nnx(survey: Survey, root: Path, model: Any) -> Any:
-    from jaxnorm.nnx import _audit
-
-    return _audit.watched(survey, root, model)
 
 
 def visit_nnx(search: NormSearch, root: Path, model: Any) -> Any:

@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen as nn
 
-from jaxnorm._modules.audit.recognition import is_reading
 from jaxnorm._modules.bridges import converting, is_bridge_call
 from jaxnorm._modules.patching import (
     Adapters,
@@ -20,9 +19,9 @@ from jaxnorm._modules.patching import (
     why_not_served,
 )
 from jaxnorm._modules.subclasses import added_options, written
+from jaxnorm._pickles import run_recognized
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._bridge import patch_nnx
-from jaxnorm.linen._recognized import run_in_place_of, run_recognized
 from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 _OURS: dict[type, Any] = {
@@ -70,8 +69,6 @@ def _record(*classes: type) -> None:
 
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
-    if is_reading.get():
-        return method(*args, **kwargs)
     if is_bridge_call(context):
         with converting(layer, _patch_bridged):
             return method(*args, **kwargs)
@@ -116,8 +113,7 @@ def _replacement(layer: nn.Module, method: Any, x: Any) -> Callable[..., Any] | 
         return None
     adapters = dict(_adapters.value)
     if adapted := base_among(layer, adapters):
-        adapter = adapters[adapted]
-        return partial(run_in_place_of, method) if adapter is run_recognized else adapter
+        return method if adapters[adapted] is run_recognized else adapters[adapted]
     flax = flax_base(layer)
     return our_call(flax) if flax and not why_kept(layer, flax, x) else None
 

@@ -46,8 +46,7 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
     Args:
         model: The model.
         adapters: Maps a hand-written class to a function that replaces its `__call__`. The
-            function gets the bound layer and then the arguments of the call. `audit` checks
-            adapters, and makes them for hand-written layer and RMS norms.
+            function gets the bound layer and then the arguments of the call.
 
     Example:
         ```python

@@ -14,10 +14,9 @@ except (ImportError, AttributeError) as error:
         "The functions and jaxnorm.linen work without NNX."
     ) from error
 
-from jaxnorm._modules.audit.report import Audit
-from jaxnorm.nnx._audit import audit
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._freeze import freeze
+from jaxnorm.nnx._fuse import audit, fuse
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._patch import patch
 from jaxnorm.nnx._recalibrate import recalibrate
@@ -27,7 +26,6 @@ from jaxnorm.nnx._store import FinetuneCount
 from jaxnorm.nnx._weights import SpectralNorm, WeightNorm, WeightStandardization
 
 __all__ = [
-    "Audit",
     "BatchNorm",
     "BatchRenorm",
     "FinetuneCount",
@@ -42,6 +40,7 @@ __all__ = [
     "WeightStandardization",
     "audit",
     "freeze",
+    "fuse",
     "param_labels",
     "patch",
     "recalibrate",

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jaxnorm._modules.audit.sites import Survey
 from jaxnorm._modules.patching import Adapters
 
 
@@ -10,12 +9,6 @@ def patch_linen(model: Any, adapters: Adapters) -> Any:
     from jaxnorm.linen._patch import patched  # late, since bridges run both ways
 
     return patched(model, adapters)
-
-
-def watching_linen(survey: Survey) -> Any:
-    from jaxnorm.linen._audit import watching
-
-    return watching(survey)
 
 
 def recalibrating_linen(with_room: Any) -> Any:

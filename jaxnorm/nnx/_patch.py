@@ -18,6 +18,7 @@ from jaxnorm._modules.patching import (
     why_not_served,
 )
 from jaxnorm._modules.subclasses import added_options
+from jaxnorm._pickles import run_recognized
 from jaxnorm.nnx._batch import BatchNorm
 from jaxnorm.nnx._bridge import patch_linen
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -53,8 +54,7 @@ def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Mod
     Args:
         model: The model.
         adapters: Maps a hand-written class to a function that replaces its `__call__`. The
-            function gets the layer and then the arguments of the call. `audit` checks
-            adapters, and makes them for hand-written layer and RMS norms.
+            function gets the layer and then the arguments of the call.
 
     Example:
         ```python
@@ -126,7 +126,7 @@ def subclass(cls: Any, ours: type | None, adapter: Adapter | None) -> type:
     namespace[ORIGIN] = cls
     # Pickle cannot find this class by its name, so it is told how to make it again.
     namespace["__reduce__"] = lambda self: (_blank, (cls, ours, adapter), self.__getstate__())
-    if adapter is not None:
+    if adapter not in (None, run_recognized):
         namespace["__call__"] = lambda self, *args, **kwargs: adapter(self, *args, **kwargs)
     bases = (cls,) if ours is None else (cls, ours)
     return type(cls)(cls.__name__, bases, namespace, pytree=jax.tree_util.is_tree_node(cls))

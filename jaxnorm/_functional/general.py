@@ -1,0 +1,142 @@
+"""Any norm by mean and variance, with its statistics. `fuse` calls this for all that it finds."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorm._backends.cpu.calls import find_view
+from jaxnorm._backends.spec import Arrays, Axes, EpsilonRule, Shape, Spec
+from jaxnorm._backends.xla.statistics import count
+from jaxnorm._backends.xla.values import nan_where
+from jaxnorm._core.checks import Checker
+from jaxnorm._core.meshes import on_each_shard, splits_only, vary_together
+from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.primitive import INLINE
+from jaxnorm._functional.inputs import plan_call, spread
+
+
+def normalize_axes(
+    layer: str,
+    arrays: Arrays,
+    reduced: Axes,
+    *,
+    epsilon_rule: EpsilonRule,
+    with_statistics: bool,
+    empty_var: float | None,
+    **options: Any,
+) -> Arrays:
+    """`y`, the `total` if there is a residual, and on request a `mean` and a `var` with gradients.
+
+    Args:
+        layer: The name for `explain` and for the profiler.
+        arrays: `x` and the other operands of the forward pass, all of its rank.
+        reduced: The axes to average over.
+        epsilon_rule: As for `l2_normalize`.
+        with_statistics: Whether to return the statistics.
+        empty_var: Where the mask leaves no value: 0 for statistics of 0, NaN for statistics of NaN,
+            and `None` for our own rule.
+        **options: Those of `plan_call`.
+    """
+    x = arrays["x"]
+    parameters = [arrays[name] for name in ("scale", "bias") if name in arrays]
+    spanned = {axis for p in parameters for axis, n in enumerate(p.shape) if n != 1}
+    features = _features(x.shape, reduced, spanned)
+    plan, marked = plan_call(Checker(layer, x), features, reduced, **options)
+    plan = replace(plan, spec=replace(plan.spec, epsilon_rule=epsilon_rule))
+    empty = None if empty_var is None or "mask" not in arrays else empty_var == 0
+    compute = partial(_compute, plan, with_statistics, empty)
+    unreduced = set(range(x.ndim)) - set(reduced)
+    with jax.named_scope(layer):
+        if plan.route.wants_kernels and splits_only(x, unreduced) and not with_statistics:
+            return on_each_shard(x, compute, arrays | marked)
+        return compute(arrays | marked)
+
+
+def fits_a_kernel(shape: Shape, reduced: Collection[int], spanned: Collection[int]) -> bool:
+    """Whether a CPU kernel has this order of axes. The parameters vary on the `spanned` ones."""
+    spec = Spec(
+        tuple(sorted(reduced)), _features(shape, reduced, spanned), 0.0, np.dtype("float32")
+    )
+    return find_view(spec, shape, whole_pass=True) is not None
+
+
+def _features(shape: Shape, reduced: Collection[int], spanned: Collection[int]) -> Axes:
+    """Without parameters, the axes that a kernel would have them on."""
+    later = {
+        a for a in range(min(reduced, default=0), len(shape)) if a not in reduced and shape[a] > 1
+    }
+    return tuple(sorted(spanned or later or reduced))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
+def _compute(
+    plan: Plan, with_statistics: bool, empty_is_zero: bool | None, arrays: Arrays
+) -> Arrays:
+    spec, x, mask = plan.spec, arrays["x"], arrays.get("mask")
+    inputs = arrays | {n: spread(spec, x, arrays[n]) for n in ("scale", "bias") if n in arrays}
+    total = partial(_over_shards, plan)
+    if empty_is_zero:  # our own rule takes the variance as 1
+        assert mask is not None
+        is_empty = total(jnp.sum(mask, spec.reduced, jnp.int32, keepdims=True)) == 0
+        gain = spread(spec, x, jnp.where(is_empty, (1 + 1 / spec.epsilon) ** 0.5, 1))
+        inputs["scale"] = inputs.get("scale", 1) * gain
+        features = {*spec.features, *(axis for axis, n in enumerate(gain.shape) if n != 1)}
+        plan = replace(plan, spec=replace(spec, features=tuple(sorted(features))))
+    outputs = normalize(plan, inputs)
+    results = {name: outputs[name] for name in (("y", "total") if "residual" in arrays else ("y",))}
+    if not with_statistics:
+        return results
+    x = results.get("total", x)
+    size = outputs["size"] if "size" in outputs else count(spec, x, mask)
+    size, mean, var = lax.stop_gradient((size, outputs["mean"], outputs["var"]))
+    moved = (
+        total(_change_of_sums(spec, *vary_together((x, mean, mask)))) / jnp.maximum(size, 1)[None]
+    )
+    if spec.center:
+        mean, var = mean + moved[0], var - moved[0] ** 2
+    statistics = {"mean": mean, "var": var + moved[1]}
+    if empty_is_zero is not None:
+        empty = (
+            (lambda a: jnp.where(size > 0, a, 0))
+            if empty_is_zero
+            else partial(nan_where, size == 0)
+        )
+        statistics = jax.tree.map(empty, statistics)
+    return results | statistics
+
+
+def _over_shards(plan: Plan, values: Array) -> Array:
+    sync = plan.sync
+    if sync is None:
+        return values
+    if len(sync.groups) == 1:
+        return sync.total(values)
+    return lax.psum(values, sync.axis_name, axis_index_groups=sync.groups)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _change_of_sums(spec: Spec, x: Array, mean: Array, mask: Array | None) -> Array:
+    """Zeros, with the derivatives of the sums of `x - mean` and of its square, for a fixed mean.
+
+    Where the statistics only go into running averages, their cotangent is zero and this is dropped.
+    """
+    # Under `vmap`, a result must be mapped if its tangent is. So it must seem to depend on all.
+    operands = (a for a in (x, mean, mask) if a is not None)
+    never = reduce(jnp.logical_and, (jnp.any(a[(slice(0),) * a.ndim]) for a in operands))
+    return jnp.broadcast_to(never.astype(mean.dtype), (2, *mean.shape))
+
+
+@_change_of_sums.defjvp
+def _change_of_sums_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, mean, mask = primals
+    deviations, moved = x.astype(mean.dtype) - mean, tangents[0].astype(mean.dtype)
+    if mask is not None:
+        deviations, moved = jnp.where(mask, deviations, 0), jnp.where(mask, moved, 0)
+    sums = [jnp.sum(term, spec.reduced, keepdims=True) for term in (moved, 2 * deviations * moved)]
+    return _change_of_sums(spec, *primals), jnp.stack(sums)
