@@ -19,13 +19,15 @@ ALLOWED = {
     "_backends": set(),
     "_core": {"_backends"},
     "_functional": {"_backends", "_core"},
-    "__init__": BELOW_MODULES | {"porting"},
+    "_fuse": {"_backends", "_core", "_functional"},
+    "_pickles": {"_functional"},
+    "__init__": BELOW_MODULES | {"porting", "_fuse", "_pickles"},
     "__main__": BELOW_MODULES | {"_check"},
     "_check": BELOW_MODULES | {"flax"},
     "porting": BELOW_MODULES - {"__init__"},
     "_modules": BELOW_MODULES | {"flax"},
-    "linen": BELOW_MODULES | {"flax", "_modules"},
-    "nnx": BELOW_MODULES | {"flax", "_modules"},
+    "linen": BELOW_MODULES | {"flax", "_modules", "_pickles"},
+    "nnx": BELOW_MODULES | {"flax", "_modules", "_pickles", "_fuse"},
     "equinox": BELOW_MODULES,
 }
 

@@ -57,7 +57,7 @@ Product = frozenset[tuple[Factor, int]]  # factors, each with its power
 
 
 def is_mask(atom: Atom) -> bool:
-    return isinstance(atom, Value) and atom.dtype == bool
+    return isinstance(atom, Value) and atom.is_mask
 
 
 def product(factors: Iterable[tuple[Factor, int]]) -> Product:

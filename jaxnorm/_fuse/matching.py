@@ -128,7 +128,7 @@ def _is_dense(value: Value) -> bool:
     size = value.size
     while value.kind in ("view", "mark", "round"):
         value = value.operands[0]
-    return value.number is None and value.dtype != bool and value.size == size
+    return value.number is None and not value.is_mask and value.size == size
 
 
 def _widens(value: Value) -> bool:
@@ -186,7 +186,8 @@ def _follow(read: Reading, root: Step) -> Norm:
 
 
 def _first(obstacles: dict[Value, Mismatch]) -> Mismatch | None:
-    return obstacles[min(obstacles, key=lambda value: value.index)] if obstacles else None
+    first = min(obstacles, key=lambda value: value.index, default=None)
+    return first and Mismatch(*obstacles[first].args)
 
 
 def as_norm(read: Reading, anchor: Step, value: Value) -> Norm:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +62,7 @@ class Value:
     number: float | None = None  # if every element is this constant
     users: list["Step"] = field(default_factory=list)
     is_result: bool = False
+    is_binary: bool = False  # whether it holds nothing but 0 and 1
     serial: int = field(default_factory=itertools.count().__next__)  # orders sets of values
 
     @property
@@ -75,6 +76,10 @@ class Value:
     @property
     def dtype(self) -> Any:
         return self.type.dtype
+
+    @property
+    def is_mask(self) -> bool:
+        return self.is_binary or self.dtype == bool
 
     @property
     def kind(self) -> str:
@@ -195,6 +200,14 @@ class Step:
         found = (v for p in self.params.values() for v in (p if type(p) is tuple else [p]))
         return [value for value in found if isinstance(value, Jaxpr | ClosedJaxpr)]
 
+    def numbers(self) -> tuple[float | None, ...]:
+        """The constant floats among a called body's inputs, such as an epsilon."""
+        if self.name not in ("jit", "closed_call", "remat2", "shard_map"):
+            return ()
+        return tuple(
+            v.number if v.number and precision(v.dtype)[0] else None for v in self.operands
+        )
+
     def mapped_sizes(self) -> Mapping[Hashable, int]:
         return self.params["mesh"].shape if self.name == "shard_map" else {}
 
@@ -247,22 +260,20 @@ def is_relu(step: Step) -> bool:
     """Whether it has the value and the derivative of `jax.nn.relu`, which `maximum` has not."""
     if step.name != "custom_jvp_call" or len(step.operands) != 1 or len(step.results) != 1:
         return False
-    body, like = step.params["call_jaxpr"], step.operands[0].type
-    if len(body.eqns) != 1 or str(body) != _relus_body(like):
+
+    def is_on(value: Value, kind: str, *operands: Value | float) -> bool:
+        given = (v if v.number is None else v.number for v in value.operands)
+        return value.kind == kind and tuple(given) == operands
+
+    body, like = Program(step.params["call_jaxpr"], {}), step.operands[0].type
+    if not is_on(body.results[0], "max", body.inputs[0], 0):
         return False
-    return _with_derivative(lambda x: step.run([x], {})[0], like) == _relus_derivative(like)
-
-
-def _with_derivative(function: Callable[..., Any], like: Any) -> str:
-    return str(jax.make_jaxpr(lambda x, t: jax.jvp(function, [x], [t]))(like, like))
-
-
-_relus_derivative = lru_cache(256)(partial(_with_derivative, jax.nn.relu))
-
-
-@lru_cache(256)
-def _relus_body(like: Any) -> str:
-    return str(jax.make_jaxpr(jax.nn.relu)(like).eqns[0].params["call_jaxpr"])
+    with step.context():
+        jaxpr = jax.make_jaxpr(partial(jax.jvp, lambda x: step.run([x], {})[0]))([like], [like])
+    rule = Program(jaxpr, {})
+    (x, tangent), (y, moved) = rule.inputs, rule.results
+    is_gated = moved.kind == "select" and is_on(gate := moved.operands[0], "gt", x, 0)
+    return is_gated and is_on(moved, "select", gate, 0, tangent) and is_on(y, "opaque", x)
 
 
 def _is_plain(type_: Any) -> bool:
@@ -316,15 +327,29 @@ def _fold(step: Step) -> float | None:
         return fold and float(np.asarray(fold(*map(np.float64, numbers))).astype(dtype))
 
 
+def _is_binary(step: Step) -> bool:
+    """Whether it makes a mask of numbers, as `1 - padding.astype(float)` does."""
+    operands = (
+        step.operands[1:] if step.kind == "sub" and step.operands[0].number == 1 else step.operands
+    )
+    is_closed = step.kind in ("view", "mark", "round", "mul") or len(operands) < len(step.operands)
+    return is_closed and all(value.is_mask for value in operands)
+
+
 class Program:
     """The steps that a jaxpr's results and effects need, in order."""
 
-    def __init__(self, jaxpr: Any, mapped_sizes: Mapping[Hashable, int]) -> None:
+    def __init__(
+        self, jaxpr: Any, mapped_sizes: Mapping[Hashable, int], numbers: Sequence[float | None] = ()
+    ) -> None:
+        """`numbers` are those of the inputs that are known to be constants."""
         self.steps: list[Step] = []
         self.constants: dict[Value, Any] = {}
         self.mapped_sizes = mapped_sizes  # of the `shard_map`s around it
         self._twins: dict[Hashable, list[Value]] = {}
         self.inputs = [Value(variable.aval) for variable in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        for value, number in zip(self.inputs, numbers, strict=False):
+            value.number = number
         self.results = self._inline(jaxpr, self.inputs, None)
         for value in self.results:
             value.is_result = True
@@ -383,6 +408,6 @@ class Program:
             if (twins := self._twins.setdefault(key, step.results)) is not step.results:
                 return twins
         if step.results:
-            step.results[0].number = _fold(step)
+            step.results[0].number, step.results[0].is_binary = _fold(step), _is_binary(step)
         self.steps.append(step)
         return step.results

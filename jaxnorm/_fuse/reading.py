@@ -59,7 +59,7 @@ class Reading:
                 if value.step and any(
                     self.involves_x(self.sums.get(v, Sum())) for v in _operands(value.step)
                 ):
-                    self.obstacles[value] = obstacle
+                    self.obstacles[value] = type(obstacle)(*obstacle.args)  # less its frames
             self._depth -= 1
         return self.sums[value]
 
@@ -82,7 +82,11 @@ class Reading:
             return operand.through(step.view()) if step.kind == "view" else operand
         if step.kind == "round" and holds(step.precision, precision(step.operands[0].dtype)):
             return self(step.operands[0])
-        if value.dtype == bool or (step.index < self.x.index and not _is_of_masks(value)):
+        if (
+            value.dtype == bool
+            or (value.is_mask and step.kind != "round")
+            or (step.index < self.x.index and not _is_of_masks(value))
+        ):
             raise Mismatch("it compares values")
         operands = [self(operand) for operand in _operands(step)]
         if any(map(self.involves_x, operands)):
@@ -144,7 +148,7 @@ def _operands(step: Step) -> list[Value]:
 
 def _is_of_masks(value: Value, depth: int = 12) -> bool:
     """Whether only booleans and constants go into it, as into a mask or its count."""
-    if value.dtype == bool or value.number is not None:
+    if value.is_mask or value.number is not None:
         return True
     is_exact = jnp.issubdtype(value.dtype, jnp.floating) or (
         value.dtype.itemsize >= 4 and value.kind in ("view", "mark", "round", "sum", "max")

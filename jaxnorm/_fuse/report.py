@@ -75,7 +75,7 @@ def rows(body: Rewritten) -> Iterator[Row]:
             layer = next((name for name in reversed(scopes) if "norm" in name), "unknown")
             yield Row("fused", layer, (), *_place(step), _ALREADY)
         elif finding or step.kind == "norm":
-            yield _kept(step, str(finding or DIFFERENTIATED))
+            yield _kept(step, finding or DIFFERENTIATED)
         else:
             for _, inner in body.bodies(step):
                 yield from rows(inner) if step.is_entered else _kept_within(step, inner)

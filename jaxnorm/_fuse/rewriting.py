@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any
@@ -25,13 +25,7 @@ from jaxnorm._fuse.program import Program, Step, Value, as_weak
 Arrangement = dict[Value, Any]
 
 # A body that is called again keeps its function, so that JAX's caches know it too.
-_rewritten: weakref.WeakKeyDictionary[Any, "Rewritten"] = weakref.WeakKeyDictionary()
-
-
-def rewritten(jaxpr: Any, mapped_sizes: Mapping[Hashable, int]) -> "Rewritten":
-    if jaxpr not in _rewritten:
-        _rewritten[jaxpr] = Rewritten(Program(jaxpr, mapped_sizes))
-    return _rewritten[jaxpr]
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Any, "Rewritten"]] = weakref.WeakKeyDictionary()
 
 
 class Rewritten:
@@ -55,7 +49,12 @@ class Rewritten:
 
     def bodies(self, step: Step) -> Iterator[tuple[Any, "Rewritten"]]:
         sizes = {**self.program.mapped_sizes, **step.mapped_sizes()}
-        return ((jaxpr, rewritten(jaxpr, sizes)) for jaxpr in step.bodies())
+        numbers = step.numbers()
+        for jaxpr in step.bodies():
+            versions = _rewritten.setdefault(jaxpr, {})
+            if numbers not in versions:
+                versions[numbers] = Rewritten(Program(jaxpr, sizes, numbers))
+            yield jaxpr, versions[numbers]
 
     def _operands(self, step: Step) -> set[Value]:
         return self._calls[step].operands if step in self._calls else set(step.operands)
@@ -101,8 +100,9 @@ class Rewritten:
         return tuple(known[value] for value in self.program.results)
 
 
-def _find_norms(program: Program) -> dict[Step, Norm | Mismatch]:
-    findings: dict[Step, Norm | Mismatch] = {}
+def _find_norms(program: Program) -> dict[Step, Norm | str]:
+    """By its root, each norm, or the reason why what looks like one is kept."""
+    findings: dict[Step, Norm | str] = {}
     taken: set[Step] = set()
     for step in program.steps:
         try:
@@ -113,7 +113,7 @@ def _find_norms(program: Program) -> dict[Step, Norm | Mismatch]:
                 if norm.result.step not in taken:
                     findings[step] = neighbours.grow(norm, taken)
         except Mismatch as mismatch:
-            findings[step] = mismatch.with_traceback(None)
+            findings[step] = str(mismatch)
     norms = {step: norm for step, norm in findings.items() if isinstance(norm, Norm)}
     ends = {norm.result.step for norm in norms.values() if norm.result.step}
     return findings | {step: neighbours.share(norm, taken, ends) for step, norm in norms.items()}
@@ -187,7 +187,7 @@ def _operands(norm: Norm, arrays: Arrangement) -> Arrays:
         operands["skip"] = layouts.arrange(jnp.asarray(arrays[norm.skip[0]]), norm.skip[1], shape)
     if mask := norm.divisor.squares.mask:
         operands["mask"] = layouts.arrange_compactly(
-            jnp.asarray(arrays[mask.atom]), mask.layout, shape
+            jnp.asarray(arrays[mask.atom], bool), mask.layout, shape
         )
     return operands
 

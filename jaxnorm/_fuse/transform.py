@@ -97,7 +97,7 @@ def _warn(fn: Any, body: Rewritten) -> None:
         return
     cause = (
         "Nothing in it divides an array by statistics that it takes from that array. Batch norm in "
-        "evaluation does not, and needs no fusing."
+        "evaluation does not, and needs no fusing. Complex arrays and symbolic shapes are not read."
     )
     if found:
         first = found[0]

@@ -50,6 +50,12 @@ def masked_by_product(x, w, b, z):
     return (x - m) * lax.rsqrt(total((x - m) ** 2 * mask, 1) / count + EPS) * w
 
 
+def masked_by_padding(x, w, b, z):
+    mask = 1 - (~valid(z)).astype(x.dtype)
+    m = total(x * mask, (0, 1)) / mask.sum()
+    return (x - m) * lax.rsqrt(total(((x - m) * mask) ** 2, (0, 1)) / mask.sum() + EPS)
+
+
 def with_statistics(x, w, b, z):
     m, v = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
     penalty = jnp.sum(m**2 + jnp.log(v))
@@ -91,6 +97,15 @@ NORMS = {
     ),
     "where": (lambda x, w, b, z: standard(x, (0, 1), where=valid(z)) * w, [B, "mask", "scale"]),
     "product with a mask": (masked_by_product, [N, "mask", "scale"]),
+    "one less padding": (masked_by_padding, [B, "mask"]),
+    "epsilon as an argument": (
+        lambda x, w, b, z: jax.checkpoint(lambda x, e: x * lax.rsqrt(mean(x * x) + e))(x, EPS),
+        [R],
+    ),
+    "one example at a time": (
+        lambda x, w, b, z: jax.vmap(jax.vmap(lambda row: jax.nn.relu(rms(row) * w + b)))(x),
+        [R, "scale", "bias", "relu"],
+    ),
     "length": (lambda x, w, b, z: x * lax.rsqrt(total(jnp.abs(x) ** 2) + EPS), [U]),
     "max of length": (
         lambda x, w, b, z: x / jnp.maximum(jnp.linalg.norm(x, axis=1, keepdims=True), 2.5),

@@ -1,6 +1,7 @@
 """A user's subclass keeps its own fields and decorators."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -82,9 +83,11 @@ def test_an_rms_norm_with_a_bias_of_its_own():
 
 
 def test_patch_keeps_a_decorator():
-    @functools.wraps(nn.LayerNorm.__call__)
+    call = inspect.unwrap(nn.LayerNorm.__call__)
+
+    @functools.wraps(call)
     def negated(self, x):
-        return -nn.LayerNorm.__call__(self, x)
+        return -call(self, x)
 
     model = nn.Sequential([type("Mine", (nn.LayerNorm,), {"__call__": negated})(), nn.RMSNorm()])
     y, variables = model.init_with_output(KEY, X)

@@ -20,12 +20,13 @@ def run(script, folder, *installs):
     subprocess.run([sys.executable, HERE / script], check=True, env=environment)
 
 
-def test_audit_switches_their_hand_written_norms(tmp_path):
+def test_fuse_finds_all_their_norms(tmp_path):
     run(
-        "hand_written_norms.py",
+        "fused_models.py",
         tmp_path,
         ["transformers==4.57.6"],
         ["--no-deps", "recurrentgemma==1.0.1", "einops", "typeguard==2.13.3"],
+        ["--no-deps", "diffusers==0.35.2", "importlib_metadata", "zipp"],
     )
 
 
