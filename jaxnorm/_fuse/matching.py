@@ -66,7 +66,7 @@ class Norm:
     def operands(self) -> set[Value]:
         factors = [*self.scale.factors(), *self.bias.factors(), self.divisor.squares.mask]
         others = {f.atom for f in factors if f and isinstance(f.atom, Value)}
-        return {*(self.addends or [self.x]), *(self.skip or ())[:1], *others}  # type: ignore[arg-type]
+        return {*(self.addends or [self.x]), *(self.skip or ())[:1], *others}
 
 
 def squared_value(step: Step) -> Value | None:
@@ -187,7 +187,7 @@ def _follow(read: Reading, root: Step) -> Norm:
 
 def _first(obstacles: dict[Value, Mismatch]) -> Mismatch | None:
     first = min(obstacles, key=lambda value: value.index, default=None)
-    return first and Mismatch(*obstacles[first].args)
+    return Mismatch(*obstacles[first].args) if first else None
 
 
 def as_norm(read: Reading, anchor: Step, value: Value) -> Norm:

@@ -123,6 +123,8 @@ def share(norm: Norm, taken: set[Step], ends: set[Step]) -> Norm:
     `ends` are the last steps of all norms.
     """
     x, statistics, center = norm.x, norm.statistics, norm.divisor.center
+    if norm.addends and not _can_wait([x], norm, ends):  # a layer of ours, which then stays
+        return replace(norm, addends=())
     if varying_type(x.type) != varying_type(norm.result.type):
         return norm
     shared = {}

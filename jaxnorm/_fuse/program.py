@@ -322,7 +322,7 @@ def _fold(step: Step) -> float | None:
     elif step.name == "reduce_sum":
         fold = partial(np.multiply, step.operands[0].size // step.results[0].size)
     elif jnp.issubdtype(dtype, jnp.floating) and step.kind in ("div", "power"):
-        fold = np.divide if step.kind == "div" else lambda a, *_: np.power(a, step.exponent)
+        fold = np.divide if step.kind == "div" else lambda a, *_: a**step.exponent
     with np.errstate(all="ignore"):
         return fold and float(np.asarray(fold(*map(np.float64, numbers))).astype(dtype))
 

@@ -304,7 +304,11 @@ def _part(read: Reading, step: Step, value: Value) -> Sum:
 
 def _multiply(read: Reading, step: Step, value: Value) -> Sum:
     a, b = read.elementwise(step)
-    return a * (b.reciprocal() if step.kind == "div" else b)
+    b = b.reciprocal() if step.kind == "div" else b
+    powers = {(f, power > 0) for term, _ in a for f, power in term if isinstance(f.atom, Total)}
+    if read.floors_count and any((f, power < 0) in powers for term, _ in b for f, power in term):
+        raise Mismatch("it divides a count by itself, which is not 1 for an empty mask")
+    return a * b
 
 
 def _round(read: Reading, step: Step, value: Value) -> Sum:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxnorm._fuse.layouts import Mismatch
 from jaxnorm._fuse.matching import Norm, match, own_layer, squared_value
 from jaxnorm._fuse.program import Program, Step, Value, as_weak
 
-Arrangement = dict[Value, Any]
+Known = dict[Any, Any]  # the array of each `Value`
 
 # A body that is called again keeps its function, so that JAX's caches know it too.
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Any, "Rewritten"]] = weakref.WeakKeyDictionary()
@@ -41,8 +41,8 @@ class Rewritten:
             for step in program.steps
             if step.is_entered
         }
-        self.changes = bool(self._calls) or any(self._bodies.values())
-        self.has_norms = bool(norms) or any(
+        self.changes: bool = bool(self._calls) or any(self._bodies.values())
+        self.has_norms: bool = bool(norms) or any(
             b.has_norms for s in self._bodies for _, b in self.bodies(s)
         )
         self.function: Callable[..., tuple[Any, ...]] = lambda *arrays: self._run(arrays)
@@ -160,13 +160,15 @@ def layer_name(norm: Norm) -> str:
     return "layer_norm" if is_over_features else "instance_norm"
 
 
-def _parameter(sum_: Sum, arrays: Arrangement, shape: Shape, dtype: Any) -> Array:
+def _parameter(sum_: Sum, arrays: Known, shape: Shape, dtype: Any) -> Array:
     terms = []
     for term, coefficient in sum_:
         factors = (
             [] if coefficient == 1 and term else [jnp.full((1,) * len(shape), coefficient, dtype)]
         )
-        for (value, layout), power in sorted(term, key=lambda item: item[0].atom.serial):
+        for (value, layout), power in sorted(
+            term, key=lambda item: cast(Value, item[0].atom).serial
+        ):
             factor = layouts.arrange_compactly(jnp.asarray(arrays[value]), layout, shape).astype(
                 dtype
             )
@@ -175,7 +177,7 @@ def _parameter(sum_: Sum, arrays: Arrangement, shape: Shape, dtype: Any) -> Arra
     return reduce(jnp.add, terms)
 
 
-def _operands(norm: Norm, arrays: Arrangement) -> Arrays:
+def _operands(norm: Norm, arrays: Known) -> Arrays:
     shape, wide = norm.shape, working_dtype(norm.x.dtype, norm.result.dtype)
     inputs = zip(("x", "residual"), norm.addends or [norm.x], strict=False)
     operands = {name: jnp.reshape(arrays[value], shape) for name, value in inputs}
@@ -226,7 +228,7 @@ def _compute(
     return list(map(result, wanted))
 
 
-def _call(norm: Norm, known: Arrangement, used: Any) -> Arrangement:
+def _call(norm: Norm, known: Known, used: Any) -> Known:
     wanted = [norm.result, *(value for value in _by_products(norm) if value in used)]
     values = sorted(norm.operands, key=lambda value: value.serial)
     compute, arrays = partial(_compute, norm, wanted, values), [known[value] for value in values]

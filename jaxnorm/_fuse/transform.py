@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.tree_util import Partial
 
@@ -86,7 +87,8 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
         body = Rewritten(Program(jaxpr, {}))
         if not body.has_norms:
             _warn(fn, body)
-        return rebuild((body.function if body.changes else jaxpr_as_fun(jaxpr))(*arrays))
+        results = (body.function if body.changes else jaxpr_as_fun(jaxpr))(*arrays)
+        return rebuild([a if isinstance(a, jax.Array) else jnp.asarray(a) for a in results])
 
     return fused
 

@@ -88,3 +88,19 @@ def test_fusing_twice_is_harmless(name, backend):
     function = NORMS[name][0]
     with jaxnorm.use_backend(backend):
         assert_same(function, *ARGS, fused=jaxnorm.fuse(jaxnorm.fuse(function)))
+
+
+def test_our_own_layer_stays_if_its_skip_needs_its_total():
+    def model(x, w, b, z):
+        y, total = jaxnorm.add_rms_norm(x, z, w)
+        return y + jnp.sin(total)
+
+    assert_same(model, *ARGS)
+
+
+def test_a_count_over_its_floor_is_not_one():
+    def function(x, w, b, z):
+        count = (z[:, :, :1] > 0).at[0].set(False).astype(x.dtype).sum(1, keepdims=True)
+        return rms(x) * count / jnp.maximum(count, 1)
+
+    assert_same(function, *ARGS)
