@@ -1,21 +1,21 @@
-"""Times a whole Adam step of small models: with Flax's norms, with jaxnorm's, and with none.
+"""Times a whole Adam step of small models, as they are written and with `jaxnorm.fuse`.
 
-"Import" changes only the import. "Fused" also passes the norms their activation, skip, residual and
-modulation. "Patched" is Flax's model after `patch`. Each is Flax's time over its own, and the share
-removed is (Flax - jaxnorm) / (Flax - none): how much of the norms' cost is gone.
+Each model has these versions. "own" has its framework's norms, or inline ones, and "fuse" is that
+under `fuse`. "import" has jaxnorm's layers in their place, and "by hand" also passes those their
+activation, skip, residual and modulation. "none" has no norms. The share removed is
+(own - fuse) / (own - none): how much of the norms' cost is gone.
 """
 
 import argparse
+import importlib.util
 import math
 import os
 import re
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import networks
@@ -23,147 +23,118 @@ import optax
 import timing
 from jax import Array
 
-import jaxnorm.linen
+import jaxnorm
 
-Times = dict[str, float]
-EQUINOX = ("Equinox CNN", "Equinox transformer")
-
-
-def gradient(model: nn.Module, variables: Any, x: Array) -> Any:
-    def loss(params: Any) -> tuple[Array, Any]:
-        y, updates = model.apply({**variables, "params": params}, x, mutable="batch_stats")
-        return jnp.mean(y * y), updates
-
-    return jax.grad(loss, has_aux=True)(variables["params"])
+VERSIONS = ("none", "own", "fuse", "import", "by hand")
+COLUMNS = ["Own, ms", "No norms, ms", "Speed-up", "Cost removed", "Import", "By hand"]
+COLUMNS += ["Memory", "Compiling"]
 
 
-def training_step(model: nn.Module, x: Array) -> tuple[Callable[[], object], float]:
-    """A call that runs one step, and the seconds that tracing and compiling it took."""
-    optimizer, variables = optax.adam(1e-3), jax.jit(model.init)(jax.random.key(0), x)
-    moments = jax.jit(optimizer.init)(variables["params"])
+def adam_step(model: networks.Model, *, fused: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The step, and its arguments but `x`."""
+    optimizer = optax.adam(1e-3)
 
-    def step(variables: Any, moments: Any, x: Array) -> Any:
-        grads, stats = gradient(model, variables, x)
+    def loss(params: Any, state: Any, x: Array) -> Any:
+        y, state = model.apply(params, state, x)
+        return jnp.mean(y * y), state
+
+    def step(params: Any, state: Any, moments: Any, x: Array) -> Any:
+        grads, state = jax.grad(jaxnorm.fuse(loss) if fused else loss, has_aux=True)(
+            params, state, x
+        )
         updates, moments = optimizer.update(grads, moments)
-        return optax.apply_updates(variables["params"], updates), stats, moments
+        return optax.apply_updates(params, updates), state, moments
 
+    return step, (model.params, model.state, jax.jit(optimizer.init)(model.params))
+
+
+class Compiled(NamedTuple):
+    run: Callable[[], object]
+    seconds: float  # to trace and compile
+    temporary_bytes: int
+
+
+def compile_version(build: Any, version: str, x: Array) -> Compiled | None:
+    model = build("own" if version == "fuse" else version, x)
+    if model is None:
+        return None
+    step, arguments = adam_step(model, fused=version == "fuse")
     start = time.perf_counter()
-    compiled = jax.jit(step).lower(variables, moments, x).compile()
+    compiled = jax.jit(step).lower(*arguments, x).compile()
     seconds = time.perf_counter() - start
-    return lambda: jax.block_until_ready(compiled(variables, moments, x)), seconds
+    memory = compiled.memory_analysis().temp_size_in_bytes
+    return Compiled(lambda: jax.block_until_ready(compiled(*arguments, x)), seconds, memory)
 
 
-def measure(name: str, args: argparse.Namespace) -> tuple[Times, Times]:
-    """Each contender's seconds for a step, and for compiling it."""
-    network, shape = networks.NETWORKS[name]
-    batch = 1 if network is networks.Recurrent else 0
+def measure(name: str, build: Any, shape: tuple[int, ...], args: Any) -> list[float]:
+    """A figure for each column, or NaN, all from the run with the median speed-up."""
+    batch = int(name == "Recurrent cell")
     shape = tuple(math.ceil(n * args.batch) if i == batch else n for i, n in enumerate(shape))
-    x = jax.random.normal(jax.random.key(0), shape)
-    models = {
-        "none": network(networks.NONE),
-        "Flax": network(networks.FLAX),
-        "import": network(networks.OURS),
-        "fused": network(networks.FUSED),
-        "patched": jaxnorm.linen.patch(network(networks.FLAX)),
-    }
-    steps, compiling = {}, {}
-    for contender, model in models.items():
-        with jaxnorm.use_backend(args.backend, fallback=True):
-            steps[contender], compiling[contender] = training_step(model, x)
-    return timing.alternate(steps, args.seconds, args.rounds), compiling
+    x = jax.random.normal(networks.KEY, shape)
+    with jaxnorm.use_backend(args.backend, fallback=True):
+        versions = {version: compile_version(build, version, x) for version in VERSIONS}
+    steps = {version: step.run for version, step in versions.items() if step}
+    runs = [timing.alternate(steps, args.seconds, args.rounds) for _ in range(args.runs)]
+    times = sorted(runs, key=lambda times: times["own"] / times["fuse"])[len(runs) // 2]
+    none, own, *others = (times.get(version, math.nan) for version in VERSIONS)
+    speed_ups = [own / seconds for seconds in others]
+    fused, plain = versions["fuse"], versions["own"]
+    costs = fused.temporary_bytes / plain.temporary_bytes, fused.seconds / plain.seconds
+    removed = 100 * (own - others[0]) / (own - none)
+    return [own * 1e3, none * 1e3, speed_ups[0], removed, *speed_ups[1:], *costs]
 
 
-def print_row(label: str, ms: list[str], results: list[tuple[Times, Times]]) -> None:
-    def speed(name: str) -> str:
-        return f"{statistics.geometric_mean(t['Flax'] / t[name] for t, _ in results):.2f}"
-
-    def removed(name: str) -> str:
-        shares = ((t["Flax"] - t[name]) / (t["Flax"] - t["none"]) for t, _ in results)
-        return f"{statistics.mean(shares):.0%}"
-
-    compiling = statistics.geometric_mean(c["import"] / c["Flax"] for _, c in results)
-    cells = [*ms, speed("import"), removed("import"), speed("fused"), removed("fused")]
-    cells += [speed("patched"), f"{compiling:.2f}"]
+def print_row(label: str, figures: list[float]) -> None:
+    forms = ["{:.1f}", "{:.1f}", "{:.2f}", "{:.0f}%", *["{:.2f}"] * 4]
+    cells = (
+        "" if math.isnan(n) else form.format(n) for form, n in zip(forms, figures, strict=True)
+    )
     print(f"| {label:<16} |", " | ".join(f"{cell:>6}" for cell in cells), "|", flush=True)
-
-
-def compare_steps(names: list[str], args: argparse.Namespace) -> None:
-    columns = ["Flax, ms", "No norms, ms", "Import", "Removed", "Fused", "Removed", "Patched"]
-    print("\n| Model |", " | ".join([*columns, "Compiling, over Flax's"]), "|")
-    print("|---|" + "--:|" * (len(columns) + 1))
-    results = []
-    for name in names:
-        results.append(measure(name, args))
-        print_row(name, [f"{results[-1][0][c] * 1e3:.2f}" for c in ("Flax", "none")], results[-1:])
-    print_row("Mean", ["", ""], results)
-
-
-def compare_equinox(names: list[str], args: argparse.Namespace) -> None:
-    import equinox_models  # late, so that the other models need no Equinox
-
-    print("\n| Model | Equinox, ms | No norms, ms | Import | Removed | Compiling, over Equinox's |")
-    print("|---|" + "--:|" * 5)
-    for name in names:
-        network, (batch, *example) = equinox_models.NETWORKS[name]
-        x = jax.random.normal(jax.random.key(0), (math.ceil(batch * args.batch), *example))
-        steps, compiling = {}, {}
-        for contender, library in equinox_models.LIBRARIES.items():
-            with jaxnorm.use_backend(args.backend, fallback=True):
-                steps[contender], compiling[contender] = equinox_models.training_step(
-                    network, library, x
-                )
-        none, own, ours = timing.alternate(steps, args.seconds, args.rounds).values()
-        cells = [f"{n:.2f}" for n in (own * 1e3, none * 1e3, own / ours)]
-        cells += [
-            f"{(own - ours) / (own - none):.0%}",
-            f"{compiling['import'] / compiling['own']:.2f}",
-        ]
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
-
-
-class Stack(networks.Network):
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for _ in range(8):
-            x = nn.Dense(x.shape[-1])(self.norm("LayerNorm", x))
-        return x
 
 
 def compare_memory() -> None:
     x = jax.ShapeDtypeStruct((4096, 768), "float32")
+    model = networks.build(networks.Stack, "own", jnp.ones((1, 768)))
 
-    def temporary(model: nn.Module) -> float:
-        variables = jax.eval_shape(model.init, jax.random.key(0), x)
-        compiled = jax.jit(partial(gradient, model)).lower(variables, x).compile()
-        return compiled.memory_analysis().temp_size_in_bytes / 1e6
+    def megabytes(fused: bool) -> float:
+        step, arguments = adam_step(model, fused=fused)
+        return (
+            jax.jit(step).lower(*arguments, x).compile().memory_analysis().temp_size_in_bytes / 1e6
+        )
 
-    ours, flax = temporary(Stack(networks.OURS)), temporary(Stack(networks.FLAX))
     print(
-        f"Temporary memory of the gradient of 8 layer-norm and dense blocks on {x.shape}: "
-        f"{ours:.0f} MB, Flax {flax:.0f} MB, ratio {ours / flax:.2f}"
+        f"Temporary memory of 8 layer-norm and dense blocks on {x.shape}: "
+        f"{megabytes(True):.0f} MB with fuse, {megabytes(False):.0f} MB without"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="models whose name matches")
-    parser.add_argument("--seconds", type=float, default=8, help="of steps for each model")
-    parser.add_argument("--rounds", type=int, help="or this many steps for each contender")
+    parser.add_argument("--seconds", type=float, default=4, help="of steps, in each run of a model")
+    parser.add_argument("--rounds", type=int, help="or this many steps for each version")
+    parser.add_argument("--runs", type=int, default=3, help="for each model; the median is shown")
     parser.add_argument("--batch", type=float, default=1, help="multiplies each batch size")
     parser.add_argument("--backend", default="auto", choices=["auto", "xla", "cpu", "gpu"])
     args = parser.parse_args()
-    names, others = (
-        [name for name in group if re.search(args.only, name)]
-        for group in (networks.NETWORKS, EQUINOX)
-    )
-    if not (names or others) or min(args.seconds, args.batch) <= 0:
-        parser.error("nothing to measure: check --only, --seconds and --batch")
+    models = dict(networks.NETWORKS)
+    if all(map(importlib.util.find_spec, ("equinox", "haiku"))):  # .ci/gpu runs without them
+        models |= importlib.import_module("other_networks").NETWORKS
+    names = [name for name in models if re.search(args.only, name)]
+    if not names or min(args.seconds, args.batch, args.runs) <= 0:
+        parser.error("nothing to measure: check --only, --seconds, --runs and --batch")
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
-    if names:
-        compare_memory()
-        compare_steps(names, args)
-    if others:
-        compare_equinox(others, args)
+    compare_memory()
+    print("\n| Model |", " | ".join(COLUMNS), "|\n|---|" + "--:|" * len(COLUMNS))
+    rows = []
+    for name in names:
+        rows.append(measure(name, *models[name], args))
+        print_row(name, rows[-1])
+    columns = [
+        [n for n in column if not math.isnan(n)] or [math.nan] for column in zip(*rows, strict=True)
+    ]
+    for label, summary in (("Median", statistics.median), ("Mean", statistics.mean)):
+        print_row(label, [math.nan, math.nan, *map(summary, columns[2:])])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Small models of the kinds that use normalization, each written once for every contender."""
+"""Small Flax models of the kinds that use normalization, each written once for every version."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,6 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm.linen
+
+KEY = jax.random.key(0)
+
+
+class Model(NamedTuple):
+    params: Any
+    state: Any
+    apply: Callable[..., Any]  # (params, state, x) -> (y, state)
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,12 @@ class Norms:
         return self(kind, update + stream), update + stream
 
 
-FLAX, OURS, FUSED, NONE = Norms(nn), Norms(jaxnorm.linen), Norms(jaxnorm.linen, True), Norms(None)
+VERSIONS = {
+    "none": Norms(None),
+    "own": Norms(nn),
+    "import": Norms(jaxnorm.linen),
+    "by hand": Norms(jaxnorm.linen, fused=True),
+}
 
 
 class Network(nn.Module):
@@ -192,15 +207,35 @@ class DiT(Network):
         return x
 
 
+class Stack(Network):
+    """For comparing temporary memory."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for _ in range(8):
+            x = nn.Dense(x.shape[-1])(self.norm("LayerNorm", x))
+        return x
+
+
+def build(network: type[Network], version: str, x: Array) -> Model:
+    model = network(VERSIONS[version])
+    state = jax.jit(model.init)(KEY, x)
+
+    def apply(params: Any, state: Any, x: Array) -> Any:
+        return model.apply({"params": params, **state}, x, mutable="batch_stats")
+
+    return Model(state.pop("params"), state, apply)
+
+
 # Each with the shape of its input.
 NETWORKS = {
-    "Transformer": (Transformer, (16, 64, 128)),
-    "Graph network": (GraphNetwork, (20000, 64)),
-    "Residual MLP": (ResidualMlp, (256, 128)),
-    "U-Net blocks": (UNetBlocks, (8, 32, 32, 32)),
-    "ResNet": (ResNet, (16, 32, 32, 64)),
-    "Critic": (Critic, (512, 256)),
-    "Padded sequences": (PaddedSequences, (32, 128, 64)),
-    "Recurrent cell": (Recurrent, (200, 16, 48)),
-    "DiT": (DiT, (16, 64, 128)),
+    "Transformer": (partial(build, Transformer), (16, 64, 128)),
+    "Graph network": (partial(build, GraphNetwork), (20000, 64)),
+    "Residual MLP": (partial(build, ResidualMlp), (256, 128)),
+    "U-Net blocks": (partial(build, UNetBlocks), (8, 32, 32, 32)),
+    "ResNet": (partial(build, ResNet), (16, 32, 32, 64)),
+    "Critic": (partial(build, Critic), (512, 256)),
+    "Padded sequences": (partial(build, PaddedSequences), (32, 128, 64)),
+    "Recurrent cell": (partial(build, Recurrent), (200, 16, 48)),
+    "DiT": (partial(build, DiT), (16, 64, 128)),
 }

@@ -13,6 +13,7 @@ if importlib.util.find_spec("jax_cuda13_plugin") is None:
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "benchmarks"))
 passes = importlib.import_module("gpu_passes")
+steps = importlib.import_module("gpu_steps")
 pytestmark = pytest.mark.slow
 
 # The statistics, and the 1/64 of the input that estimates the mean, are all that we may add.
@@ -44,3 +45,10 @@ def test_the_kernels_fit_their_registers(width, dtype, card):
         registers = -(-report["registers"][1] // 8) * 8
         planned = Tiles(1, case.shape[0], width, 2 if dtype == "bfloat16" else 4).resident_blocks
         assert planned <= 65536 // (THREADS * registers), report
+
+
+@pytest.mark.parametrize("name", steps.MODELS)
+def test_a_fused_step_moves_no_more_memory(name, card):
+    flax, ours = (steps.count_passes(name, "bfloat16", card, fused=f) for f in (False, True))
+    is_centred = "Layer norm" in name  # its two norms each estimate the mean first
+    assert ours <= (0.95 * flax if "Net" in name else flax + is_centred * 2 * SMALL_ARRAYS)

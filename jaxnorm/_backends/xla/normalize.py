@@ -71,10 +71,23 @@ def apply(
     mask: Array | None = None,
 ) -> Arrays:
     """`y`, from given statistics."""
-    z = _z(_h(spec, x, mean, inverse_deviation(spec, mean, var), mask), scale, bias, skip, mask)
-    activation = FORMULAS[spec.activation]
-    y = activation.differentiable(z) if spec.plain else activation.forward(z)
-    return {"y": y.astype(spec.dtype)}
+    h = _h(spec, x, mean, inverse_deviation(spec, mean, var), mask)
+    formulas = FORMULAS[spec.activation]
+    activation = formulas.differentiable if spec.plain else formulas.forward
+
+    def in_one_step() -> Array:
+        return activation(_z(h, scale, bias, skip, mask)).astype(spec.dtype)
+
+    if skip is None or spec.plain or spec.dtype.itemsize >= 4:
+        return {"y": in_one_step()}
+
+    def as_separate_layers() -> Array:
+        """An accelerator then stores `y`, where it would compute it anew for each reader."""
+        alone, addend = _z(h, scale, bias, None, mask), clean_padding(skip, mask)
+        z = alone.astype(spec.dtype) + addend.astype(spec.dtype)
+        return activation(z if spec.activation == "relu" else z.astype(h.dtype)).astype(spec.dtype)
+
+    return {"y": lax.platform_dependent(cpu=in_one_step, default=as_separate_layers)}
 
 
 def forward(
