@@ -161,7 +161,7 @@ def test_the_gradient_that_accelerators_take_after_a_skip_and_silu(dtype, monkey
 @cases(cpu.SUPPORT.operations, 14)
 def test_the_cpu_kernels_serve_what_they_list(op, seed):
     call, operands = draw_call(op, random.Random(f"cpu {op} {seed}"), layouts_of(op), cpu.SUPPORT)
-    kernel = cpu.select(dataclasses.replace(call, may_overwrite_dy=seed % 2 == 1))
+    kernel = cpu.select(dataclasses.replace(call, spare_dy=call.x.shape if seed % 2 else None))
     assert not isinstance(kernel, Refusal), kernel
     check(call, operands, kernel.run)
 

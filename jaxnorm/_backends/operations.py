@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxnorm._backends.spec import Arrays, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.spec import Arrays, Shape, Spec, WindowSpec, working_dtype
 from jaxnorm._backends.xla import local_response, normalize, statistics
 
 
@@ -152,7 +152,9 @@ class Call:
     spec: Spec | WindowSpec
     operands: Mapping[str, Any]  # anything with a shape and a dtype
     results: tuple[str, ...]
-    may_overwrite_dy: bool = False  # a hint. If dy is needed later after all, XLA copies it first
+    # A hint that dx may overwrite dy, and the shape in which XLA has that. It copies dy first if it
+    # is needed later after all, or is asked for in another shape.
+    spare_dy: Shape | None = None
 
     def __post_init__(self) -> None:
         op, given = self.op, self.operands.keys()

@@ -4,6 +4,7 @@ A bare kernel call cannot be differentiated, batched, partitioned or exported. T
 behaves as the operation's reference function under all of those, and becomes a kernel where it can.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm._backends.operations import FORWARD, FORWARD_ONLY, MASK, PARAMETER, STATISTIC, Call
-from jaxnorm._backends.spec import Arrays, Spec
+from jaxnorm._backends.spec import Arrays, Shape, Spec
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.routing import Program, Route, choices, choose
 
@@ -163,28 +164,34 @@ def is_alone_with_python(context: mlir.LoweringRuleContext) -> bool:
     return not is_mapped and _program(context).obstacle is None
 
 
-def _is_temporary(value: ir.Value, depth: int = 6) -> bool:
-    """Whether the program computes it, so that its buffer is not an argument's or a constant's."""
-    if isinstance(value.owner, ir.Block):
-        return False
-    maker = value.owner.operation
-    name = maker.name.removeprefix("stablehlo.")
-    if name in _MAY_VANISH:
-        return depth > 0 and any(_is_temporary(operand, depth - 1) for operand in maker.operands)
-    return name not in ("constant", "optimization_barrier")
+def _temporary_shape(value: ir.Value, depth: int = 6) -> Shape | None:
+    """The shape in which the program computes it, or `None` if it is an argument or a constant."""
+    if isinstance(value.owner, ir.Block) or not depth:
+        return None
+    maker, type_ = value.owner.operation, ir.RankedTensorType(value.type)
+    name, shape = maker.name.removeprefix("stablehlo."), tuple(type_.shape)
+    if name in ("constant", "optimization_barrier") or not type_.has_static_shape:
+        return None
+    if name == "dot_general":  # XLA multiplies matrices
+        return math.prod(shape[:-1]), *shape[-1:]
+    if name not in _MAY_VANISH:
+        return shape
+    found = (_temporary_shape(operand, depth - 1) for operand in maker.operands)
+    source = next((source for source in found if source is not None), None)
+    return source if source is None or math.prod(source) == math.prod(shape) else shape
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     """Looks at where `dy` comes from, which a rule cannot do if JAX caches its result."""
     dy = dict(zip(params["operands"], operands, strict=True)).get("dy")
-    bind = partial(_cached_p.bind, may_overwrite_dy=dy is not None and _is_temporary(dy), **params)
+    bind = partial(_cached_p.bind, spare_dy=None if dy is None else _temporary_shape(dy), **params)
     return mlir.lower_fun(bind, multiple_results=True)(context, *operands)
 
 
 def _lower_choice(
-    context: mlir.LoweringRuleContext, *operands: Any, may_overwrite_dy: bool, **params: Any
+    context: mlir.LoweringRuleContext, *operands: Any, spare_dy: Shape | None, **params: Any
 ) -> Any:
-    call = replace(_call(context.avals_in, params), may_overwrite_dy=may_overwrite_dy)
+    call = replace(_call(context.avals_in, params), spare_dy=spare_dy)
     choice = choose(params["route"], call, _program(context))
     if (record := choices.get()) is not None:
         record[call_key(context.avals_in, params)] = choice

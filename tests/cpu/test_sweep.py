@@ -160,6 +160,20 @@ def test_groups(seed, shape, dtype, out, axis):
     check(with_grads(layer, dy, x, scale, bias), expected, dy, x, scale, bias)
 
 
+@cases(2, (3000, 8), (2, 700), (70, 33), count=28)
+@pytest.mark.pairwise(most=40)
+def test_groups_of_vectors(seed, shape, dtype, out):
+    """Of widths on both sides of where vectors cross the groups, with an outlier first in some."""
+    width = [2, 3, 4, 6, 7, 8, 12, 15, 16, 24, 25][(seed + shape[0]) % 11]
+    lines, groups = shape[0], min(shape[1], 1 + 500_000 // (shape[0] * width))
+    x, scale, bias, dy = arrays(seed, (lines, groups * width), 1, dtype, out)
+    x = x.at[::2, ::width].add(30)
+    options = dict(axis=1, epsilon=EPSILON, activation=ACTIVATIONS[seed % 3])
+    layer = partial(jaxnorm.group_norm, num_groups=groups, dtype=out, **options)
+    expected = reference.group_norm(x, scale, bias, dy, groups, **options)
+    check(with_grads(layer, dy, x, scale, bias), expected, dy, x, scale, bias)
+
+
 @cases(3, (4, 40, 2100), (1000, 3, 96))
 @pytest.mark.parametrize("axis", [1, 2])
 def test_local_response(seed, shape, dtype, out, axis):

@@ -32,8 +32,8 @@ if(MSVC)
 endif()
 
 # The slowest to compile come first.
-set(KERNELS src/tiles.cc src/rows.cc src/columns.cc src/lrn.cc src/channels.cc src/call.cc
-            src/pages.cc src/threads.cc)
+set(KERNELS src/tiles.cc src/rows.cc src/columns.cc src/narrow.cc src/lrn.cc src/channels.cc
+            src/call.cc src/pages.cc src/threads.cc)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

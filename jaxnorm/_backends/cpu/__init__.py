@@ -62,6 +62,8 @@ def _if_short(run: int, shortest: int) -> str | None:
 def _why_xla_is_faster(call: ops.Call, view: View) -> str | None:
     if call.x.size < _FEWEST_VALUES[view.kernel]:
         return _TOO_SMALL
+    if view.kernel == "rows" and view.sizes[2] >= 4 and "mask" not in call.operands:
+        return None  # one loop crosses narrow groups
     if view.kernel != "channels":
         return _if_short(view.sizes[-1], SHORTEST_RUN)
     _, _, before, groups, width, after = view.sizes

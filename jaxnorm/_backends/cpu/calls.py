@@ -54,9 +54,7 @@ def find_view(spec: Spec, shape: Shape, whole_pass: bool) -> View | None:
         for axis, n in enumerate(shape)
     )
     for kernel in _PATTERNS if whole_pass else ["channels"]:
-        view = _match(kernel, kinds, shape)
-        # Narrow groups are better served by vectors that run across them.
-        if view and not (kernel == "rows" and view.sizes[2] > 1 and view.sizes[3] < SHORTEST_RUN):
+        if view := _match(kernel, kinds, shape):
             return view
     return None
 
@@ -67,12 +65,14 @@ def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
 
 
 def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
-    types = [call.result_type(name) for name in call.results]
+    types = {name: call.result_type(name) for name in call.results}
     aliases = {}
     # Then XLA finds dx no buffer of its own, and so need not wait until another's readers are done.
-    if call.may_overwrite_dy and "dx" in call.results and operands["dy"].dtype == call.x.dtype:
+    if call.spare_dy is not None and "dx" in types and operands["dy"].dtype == call.x.dtype:
         aliases[list(operands).index("dy")] = call.results.index("dx")
-    arrays = jax.ffi.ffi_call(library.TARGET, types, input_output_aliases=aliases)(
+        operands = operands | {"dy": operands["dy"].reshape(call.spare_dy)}
+        types["dx"] = types["dx"].update(shape=call.spare_dy)
+    arrays = jax.ffi.ffi_call(library.TARGET, list(types.values()), input_output_aliases=aliases)(
         *operands.values(),
         version=np.int64(library.CONTRACT_VERSION),
         operation=call.op.name,
@@ -81,7 +81,7 @@ def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options
         sizes=np.array(sizes, np.int64),
         **options,
     )
-    return dict(zip(call.results, arrays, strict=True))
+    return {n: a.reshape(call.result_type(n).shape) for n, a in zip(types, arrays, strict=True)}
 
 
 def run_lrn(call: Call, operands: Arrays) -> Arrays:
@@ -89,7 +89,7 @@ def run_lrn(call: Call, operands: Arrays) -> Arrays:
     assert isinstance(spec, WindowSpec)
     window = {"before": np.int64(spec.before), "after": np.int64(spec.after)}
     constants = {name: np.float64(getattr(spec, name)) for name in ("k", "alpha", "beta")}
-    call = replace(call, may_overwrite_dy=False)  # it reads dy again where u is extreme
+    call = replace(call, spare_dy=None)  # it reads dy again where u is extreme
     return _ffi_call(call, "lrn", lrn_sizes(spec, call.x.shape), operands, **window, **constants)
 
 

@@ -95,6 +95,12 @@ struct Parameter {
   const T* operator[](Index problem) const { return data + problem * stride; }
 };
 
+// These are results if the call measures them, and otherwise operands.
+template <class T>
+struct StoredMoments {
+  T *mean, *var;
+};
+
 class Call {
  public:
   Operation operation;
@@ -119,6 +125,15 @@ class Call {
   template <class T>
   T* result(const Name& name, Index size) const {
     return static_cast<T*>(take(name, kDtype<T>, size, true));
+  }
+
+  bool measures() const {
+    return operation == Operation::kForward || operation == Operation::kMoments;
+  }
+  template <class T>
+  StoredMoments<T> moments(Index size) const {
+    return {static_cast<T*>(take("mean", kDtype<T>, size, measures())),
+            static_cast<T*>(take("var", kDtype<T>, size, measures()))};
   }
 
   // These three give null for a buffer that the call lacks.
@@ -186,6 +201,7 @@ struct Kernel {
 };
 
 void run_rows(const Call& call);
+void run_narrow(const Call& call);
 void run_columns(const Call& call);
 void run_channels(const Call& call);
 void run_lrn(const Call& call);

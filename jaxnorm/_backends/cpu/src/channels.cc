@@ -30,13 +30,6 @@ class Channels {
         mask_(call.optional_input<T>("mask", call.values / tiling_.channels)),
         grads_(call, tiling_.slabs, tiling_.channels) {
     const Index n = tiling_.statistics();
-    if (measures()) {
-      mean_ = new_mean_ = call.result<T>("mean", n);
-      var_ = new_var_ = call.result<T>("var", n);
-    } else {
-      mean_ = call.input<T>("mean", n);
-      var_ = call.input<T>("var", n);
-    }
     if (op_ != Operation::kMoments) {
       scale_ = call.parameter<T>("scale", tiling_.problems, tiling_.channels);
       bias_ = call.parameter<T>("bias", tiling_.problems, tiling_.channels);
@@ -100,16 +93,15 @@ class Channels {
 
   Phase adding_up() const { return sums_grads() ? grads_.adding_up() : Phase(); }
 
-  bool measures() const { return op_ == Operation::kForward || op_ == Operation::kMoments; }
   bool sums_grads() const { return op_ == Operation::kBackward || op_ == Operation::kSums; }
 
   void prepare(const Work& work) const {
-    if (!measures()) fill_table(work);
+    if (!call_.measures()) fill_table(work);
   }
 
   void gather(const Work& work, Index index, Index worker) const {
     const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
-    if (measures()) {
+    if (call_.measures()) {
       count(work, index) =
           sweeps_->measure(tile, table(slots_ + worker), sums(work, index), worker);
     } else if (sums_grads()) {
@@ -120,7 +112,7 @@ class Channels {
   }
 
   void combine(const Work& work) const {
-    if (measures()) pool_moments(work);
+    if (call_.measures()) pool_moments(work);
     if (op_ == Operation::kForward) fill_table(work);
     if (sums_grads()) pool_grads(work);
     if (op_ == Operation::kInputGrad) {
@@ -141,10 +133,10 @@ class Channels {
     const Table<T> k = table(work.slot);
     const double epsilon = call_.norm.epsilon;
     for_vectors<T>(unit.groups, [&](auto at) {
-      at.store(k[kRstd], inverse_deviation(at.load(var_ + unit.first_group), epsilon));
+      at.store(k[kRstd], inverse_deviation(at.load(stored_.var + unit.first_group), epsilon));
     });
     to_channels(unit, k[kRstd], k[kRstd]);
-    to_channels(unit, mean_ + unit.first_group, k[kMean]);
+    to_channels(unit, stored_.mean + unit.first_group, k[kMean]);
     std::copy_n(scale_[unit.problem] + unit.first_channel, unit.channels, k[kScale]);
     std::copy_n(bias_[unit.problem] + unit.first_channel, unit.channels, k[kBias]);
   }
@@ -178,8 +170,8 @@ class Channels {
       var[g] = group.var;
     }
     if (n == 0) std::fill_n(var, unit.groups, 1);
-    std::copy_n(mean, unit.groups, new_mean_ + unit.first_group);
-    std::copy_n(var, unit.groups, new_var_ + unit.first_group);
+    std::copy_n(mean, unit.groups, stored_.mean + unit.first_group);
+    std::copy_n(var, unit.groups, stored_.var + unit.first_group);
   }
 
   // From the tiles' sums to the parameters' gradients, and to each group's sums of g and g * h.
@@ -284,8 +276,9 @@ class Channels {
   const T* const mask_;
   const ParameterGrads<T> grads_;
   Parameter<T> scale_{}, bias_{};
-  const T *mean_, *var_, *mean_g_ = nullptr, *mean_gh_ = nullptr;
-  T *new_mean_ = nullptr, *new_var_ = nullptr, *sum_g_ = nullptr, *sum_gh_ = nullptr;
+  const StoredMoments<T> stored_ = call_.moments<T>(tiling_.statistics());
+  const T *mean_g_ = nullptr, *mean_gh_ = nullptr;
+  T *sum_g_ = nullptr, *sum_gh_ = nullptr;
 };
 
 template <class T>

@@ -31,6 +31,14 @@ struct Chunks {
   Index problems, items, length, per_problem;
 };
 
+// More chunks than 32 only add partial gradients, and a float32 sum over more lines than 4096 would
+// lose digits.
+inline Chunks chunks_of_lines(Index problems, Index lines, Index line) {
+  const Index least =
+      std::max({kValuesPerPartial / 2, ceil_div(kValuesPerTask, line), problems * lines / 32});
+  return {problems, lines, std::min<Index>(least, 4096)};
+}
+
 // The gradient of a scale or a bias, if the call wants it, as the sum of each chunk's.
 template <class T>
 class ParameterGrad {

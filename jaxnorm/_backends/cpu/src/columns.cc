@@ -88,15 +88,13 @@ class Columns {
 
   template <class Sweeps>
   void forward(Sweeps sweeps) const {
-    T* const mean = call_.result<T>("mean", columns_);
-    T* const var = call_.result<T>("var", columns_);
     call_.threads.run(chunks_.count(), [&](Index chunk, Index worker) {
       for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
-        const auto [strip, first] = strip_at(chunk, item, worker, mean);
+        const auto [strip, first] = strip_at(chunk, item, worker);
         const Tile<T> tile{strip.offset, strip.columns, 0, width_, nullptr};
         measure_tile(Lanes<T>{inner_, 1, 1, kRowsTogether, lines_, worker}, tile, sweeps.x,
                      kRowsTogether * inner_, call_.norm.center, strip.rstd, sums(worker));
-        set_statistics(strip, sums(worker), mean + first, var + first);
+        set_statistics(strip, sums(worker), stored_.mean + first, stored_.var + first);
         if (sweeps.writes_y()) map(strip, [sweeps](auto... place) { sweeps.write_y(place...); });
       }
     });
@@ -104,14 +102,12 @@ class Columns {
 
   template <class Sweeps>
   void backward(Sweeps sweeps) const {
-    const T* const mean = call_.input<T>("mean", columns_);
-    const T* const var = call_.input<T>("var", columns_);
     const ParameterGrads<T> grads(call_, chunks_, width_);
     const auto run_chunk = [&](Index chunk, Index worker) {
       grads.clear(chunk, 0, width_);
       for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
-        const auto [strip, first] = strip_at(chunk, item, worker, mean);
-        set_rstd(strip, var + first);
+        const auto [strip, first] = strip_at(chunk, item, worker);
+        set_rstd(strip, stored_.var + first);
         sums(worker).clear(strip.columns);
         for (Index row = 0; row < width_; row += kTermsPerSum) {
           sum_grads(sweeps, strip, row, std::min(width_, row + kTermsPerSum), grads.scale[chunk],
@@ -127,11 +123,11 @@ class Columns {
 
  private:
   // A strip, and the number of its first column.
-  std::pair<Strip<T>, Index> strip_at(Index chunk, Index item, Index worker, const T* mean) const {
+  std::pair<Strip<T>, Index> strip_at(Index chunk, Index item, Index worker) const {
     const Index problem = chunks_.problem(chunk), slab = item / strips_;
     const Index start = item % strips_ * strip_, first = slab * inner_ + start;
     return {{slab * width_ * inner_ + start, std::min(strip_, inner_ - start), width_, inner_,
-             scale_[problem], bias_[problem], mean + first, mask_ ? mask_ + first : nullptr,
+             scale_[problem], bias_[problem], stored_.mean + first, mask_ ? mask_ + first : nullptr,
              tables_[3 * worker], tables_[3 * worker + 1], tables_[3 * worker + 2]},
             first};
   }
@@ -174,6 +170,7 @@ class Columns {
   const Scratch<double> sums_;
   const T* const mask_;  // 1 or 0 for each column
   const Parameter<T> scale_, bias_;
+  const StoredMoments<T> stored_ = call_.moments<T>(columns_);
 };
 
 }  // namespace

@@ -15,10 +15,8 @@ constexpr Index kValuesPerBlock = 3072;
 constexpr Index kLeastLookahead = 2048;
 // A pilot whose squared distance from the mean is over this many variances cancels too many bits.
 constexpr int kFarPilot = 8;
-// More chunks than this only add partial gradients.
-constexpr Index kMostChunks = 32;
-// A float32 sum over more lines than this would lose digits.
-constexpr Index kLongestChunk = 4096;
+// Groups of up to this many values, which do not fill two vectors, go to narrow.cc.
+constexpr Index kNarrow = std::min<Index>(2 * kLanes<float> - 1, 24);
 // With too few lines for two chunks, a row of this many values is shared out by strips.
 constexpr Index kLeastSharedRow = 8192;
 
@@ -117,12 +115,9 @@ class Rows {
         block_rows_(rows_per_block(call)),
         mask_(call.optional_input<T>("mask", rows_)),
         scale_(call.parameter<T>("scale", problems_, groups_ * width_)),
-        bias_(call.parameter<T>("bias", problems_, groups_ * width_)) {
-    require(scale_.data || call.operation == Operation::kMoments, "scale", "is missing");
-  }
+        bias_(call.parameter<T>("bias", problems_, groups_ * width_)) {}
 
   void forward() {
-    T *const mean = call_.result<T>("mean", rows_), *const var = call_.result<T>("var", rows_);
     const In* const x = sweeps_.x;
     const In* residual = nullptr;
     const BFloat16* narrow_residual = nullptr;
@@ -147,8 +142,8 @@ class Rows {
         }
         const Moments<V> moments =
             measure(sweeps_.x + i, width_, block.count, call_.norm.center, block.mask);
-        Tail<T>{block.first, block.count}.store(mean, moments.mean);
-        Tail<T>{block.first, block.count}.store(var, moments.var);
+        Tail<T>{block.first, block.count}.store(stored_.mean, moments.mean);
+        Tail<T>{block.first, block.count}.store(stored_.var, moments.var);
         const V rstd = inverse_divisor(moments.var, call_.norm);
         if (sweeps_.writes_y()) write_y(sweeps_, block, {moments.mean, V{}, rstd, V{}, V{}});
       });
@@ -156,12 +151,8 @@ class Rows {
   }
 
   void backward() {
-    mean_ = call_.input<T>("mean", rows_);
-    var_ = call_.input<T>("var", rows_);
     const Index line = groups_ * width_;
-    const Index least = std::max(
-        {kValuesPerPartial / 2, ceil_div(kValuesPerTask, line), problems_ * lines_ / kMostChunks});
-    const Chunks chunks(problems_, lines_, std::min(least, kLongestChunk));
+    const Chunks chunks = chunks_of_lines(problems_, lines_, line);
     const ParameterGrads<T> grads(call_, chunks, line);
     if (chunks.count() == 1 && groups_ == 1 && width_ >= kLeastSharedRow) {
       return backward_in_strips(grads);
@@ -232,7 +223,8 @@ class Rows {
 
   Statistics statistics_of(const Block& block) const {
     const Tail<T> at{block.first, block.count};
-    return {at.load(mean_), at.load(var_), inverse_divisor(at.load(var_), call_.norm), V{}, V{}};
+    const V var = at.load(stored_.var);
+    return {at.load(stored_.mean), var, inverse_divisor(var, call_.norm), V{}, V{}};
   }
 
   // Writes dx. sum(first, n) gives each row's sums of g and g * h over a strip.
@@ -337,13 +329,18 @@ class Rows {
   const Index problems_, lines_, groups_, width_, rows_, block_rows_;
   const T* const mask_;  // 1 or 0 for each row
   const Parameter<T> scale_, bias_;
-  const T *mean_ = nullptr, *var_ = nullptr;  // in the backward pass
+  const StoredMoments<T> stored_ = call_.moments<T>(rows_);
 };
 
 }  // namespace
 
 void run_rows(const Call& call) {
   call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments});
+  require(call.has("scale") || call.operation == Operation::kMoments, "scale", "is missing");
+  if (call.sizes[2] > 1 && call.sizes[3] <= kNarrow && call.norm.center && !call.has("mask") &&
+      !call.has("residual") && call.norm.epsilon_rule == EpsilonRule::kInside) {
+    return run_narrow(call);
+  }
   const Index width = call.sizes[3],
               ahead = std::max(rows_per_block(call) * width, kLeastLookahead);
   with_sweeps<Kind::kRms>(call, width, ahead, [&](auto sweeps) {

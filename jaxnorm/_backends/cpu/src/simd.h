@@ -100,15 +100,44 @@ Scalar<V> add_lanes(V v) {
   }
 }
 
-// The sums of neighbouring lanes: those of `a`, and then those of `b`.
-template <class V, size_t... I>
+// One step of `add_lanes_of_each`, after which a vector stands for `Count` of them. The first steps
+// add neighbouring lanes within 16 bytes, where shuffles are cheap, and the later ones such blocks.
+template <Index Count, class V, size_t... I>
 V add_neighbours(V a, V b, std::index_sequence<I...>) {
+  constexpr Index kAll = sizeof...(I), kBlock = 16 / sizeof a[0];
+  constexpr Index kUnit = Count <= kBlock ? 1 : kBlock, kSpan = Count <= kBlock ? kBlock : kAll;
+  constexpr auto even = [](Index i) {
+    return i % kSpan / (kSpan / 2) * kAll + i / kSpan * kSpan + i % (kSpan / 2) * 2 - i % kUnit;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
+  return __builtin_shufflevector(a, b, even(I)...) +
+         __builtin_shufflevector(a, b, (even(I) + kUnit)...);
 #else
-  const Vec<Unsigned<Scalar<V>>> even{(2 * I)...};
-  return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+  const Vec<Unsigned<Scalar<V>>> first{Unsigned<Scalar<V>>(even(I))...};
+  return __builtin_shuffle(a, b, first) + __builtin_shuffle(a, b, first + kUnit);
 #endif
+}
+
+// Lane i of the result is lane sources[i] of `v`.
+template <class V>
+V permute(V v, Vec<Unsigned<Scalar<V>>> sources) {
+#ifdef __clang__
+  const V all = v;
+  for (Index i = 0; i < kLanes<Scalar<V>>; ++i) v[i] = all[sources[i]];
+  return v;
+#else
+  return __builtin_shuffle(v, sources);
+#endif
+}
+
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+template <class V>
+V add_pairs(V a, V b) {
+  constexpr Index kAll = kLanes<Scalar<V>>, kHalf = 8 / sizeof a[0];  // of 16 bytes
+  Vec<Unsigned<Scalar<V>>> order{};
+  for (Index i = 0; i < kAll; ++i)
+    order[i] = i % (kAll / 2) / kHalf * 2 * kHalf + i / (kAll / 2) * kHalf + i % kHalf;
+  return permute(add_neighbours<2>(a, b, std::make_index_sequence<kAll>{}), order);
 }
 
 // Lane i of the result is the sum of the lanes of vectors[i], and zero from `count` on.
@@ -121,7 +150,7 @@ V add_lanes_of_each(const V* vectors, Index count) {
     const V low = add_lanes_of_each<V, kHalf>(vectors, count);
     const V high =
         count > kHalf ? add_lanes_of_each<V, kHalf>(vectors + kHalf, count - kHalf) : V{};
-    return add_neighbours(low, high, std::make_index_sequence<kLanes<Scalar<V>>>{});
+    return add_neighbours<Most>(low, high, std::make_index_sequence<kLanes<Scalar<V>>>{});
   }
 }
 
