@@ -29,7 +29,6 @@ from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.passes import Plan, normalize
 from jaxnorm._core.primitive import INLINE
-from jaxnorm._core.routing import Route
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 from jaxnorm._functional.stats import RunningStats, absorb, check_average, check_stats
 
@@ -87,16 +86,6 @@ def normalize_batch(
         train = partial(_train, plan, virtual_batch_size, unbiased, pooled)
         like, free = (x, state, state.count), () if virtual_batch_size else reduced[:1]
         return sharded_like(like, train, arrays, parameters, state, rate, bounds, free=free)
-
-
-def differentiable_moments(check: Checker, features: Axes, axis_name: Any) -> tuple[Array, Array]:
-    """The batch's mean and variance in the features' shape, with JAX's own derivatives."""
-    x = check.x
-    reduced = tuple(i for i in range(x.ndim) if i not in features)
-    spec = Spec(reduced, features, 0.0, x.dtype, plain=True)
-    plan = Plan(Route(check.layer, "autodiff", False), spec, check.sync(axis_name, None))
-    _, mean, var = plan.measure(x, None)[0]
-    return mean.squeeze(reduced), var.squeeze(reduced)
 
 
 def _checked_momentum(check: Checker, value: Any, features: Axes) -> Any:

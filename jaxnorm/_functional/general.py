@@ -26,9 +26,9 @@ def normalize_axes(
     arrays: Arrays,
     reduced: Axes,
     *,
-    epsilon_rule: EpsilonRule,
-    with_statistics: bool,
-    empty_var: float | None,
+    epsilon_rule: EpsilonRule = "inside",
+    with_statistics: bool = False,
+    empty_var: float | None = None,
     **options: Any,
 ) -> Arrays:
     """`y`, the `total` if there is a residual, and on request a `mean` and a `var` with gradients.

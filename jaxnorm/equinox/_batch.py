@@ -1,5 +1,6 @@
 """Equinox's batch norm, in both of its modes."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +10,7 @@ from jax import Array, lax
 from jaxnorm._backends.spec import promoted, working_dtype
 from jaxnorm._core.checks import Checker
 from jaxnorm._functional.batch import batch_norm
-from jaxnorm._functional.batch_step import differentiable_moments
+from jaxnorm._functional.general import normalize_axes
 from jaxnorm._functional.rounding import next_toward
 from jaxnorm._functional.stats import RunningStats, blend
 from jaxnorm.equinox._stateless import has_channels
@@ -19,7 +20,7 @@ class BatchNorm(eqx.nn.BatchNorm):
     """`equinox.nn.BatchNorm`, with its arguments, fields and state.
 
     With `mode="batch"`, training runs on jaxnorm's kernels. With `mode="ema"` it normalizes by the
-    running statistics, and runs on XLA. In both, a batch that is not finite changes no state.
+    running statistics. In both, a batch that is not finite changes no state.
 
     Example:
         ```python
@@ -82,20 +83,40 @@ def _with_batch_statistics(layer: Any, x: Array, state: Any, training: bool) -> 
 
 def _with_running_statistics(layer: Any, x: Array, state: Any, training: bool) -> Any:
     """Training first blends the batch in, and the gradient flows through its share."""
-    old = used = state.get(layer.ema_state_index)
-    if training:
-        check, is_first = Checker("BatchNorm", x), state.get(layer.ema_first_time_index)
-        check.per_feature("the running mean", old[0], check.axes("axis", 0))
-        _check_width(old[0], x)
-        batch = differentiable_moments(check, (0,), layer.axis_name)
-        rate = jnp.where(is_first, 1, 1 - layer.momentum)
-        used = tuple(_blend(before, now, rate) for before, now in zip(old, batch, strict=True))
-        is_sound = jnp.all(jnp.isfinite(jnp.stack(used)))
-        kept = tuple(jnp.where(is_sound, a, b) for a, b in zip(used, old, strict=True))
-        state = state.set(layer.ema_state_index, kept)
-        state = state.set(layer.ema_first_time_index, is_first & ~is_sound)
-    mean, var = used
-    return _normalize(layer, x, RunningStats(mean, var, jnp.int32(0)), training=False)[0], state
+    old = state.get(layer.ema_state_index)
+    if not training:
+        return _normalize(layer, x, RunningStats(*old, jnp.int32(0)), training=False)[0], state
+    Checker("BatchNorm", x).per_feature("the running mean", old[0], (0,))
+    _check_width(old[0], x)
+    is_first, reduced = state.get(layer.ema_first_time_index), tuple(range(1, x.ndim))
+    # The batch's own norm, with any epsilon, is an affine map of x. So it can stand in for x.
+    by_batch = partial(
+        normalize_axes,
+        "batch_norm",
+        reduced=reduced,
+        epsilon=1.0,
+        axis_name=layer.axis_name,
+        dtype=promoted(x, old[0], *([layer.weight] if layer.channelwise_affine else [])),
+    )
+    measured = by_batch({"x": x}, with_statistics=True)
+    batch = [measured[name].reshape(-1) for name in ("mean", "var")]
+    rate = jnp.where(is_first, 1, 1 - layer.momentum)
+    mean, var = (blend(a.astype(b.dtype), b, rate) for a, b in zip(old, batch, strict=True))
+    weight, bias = (layer.weight, layer.bias) if layer.channelwise_affine else (1, 0)
+    gain = lax.rsqrt(var + layer.eps) * jnp.asarray(weight, var.dtype)
+    scale, bias = (
+        gain * jnp.sqrt(batch[1] + 1),
+        gain * (batch[0] - mean) + jnp.asarray(bias, var.dtype),
+    )
+    y = by_batch(
+        {"x": x, "scale": jnp.expand_dims(scale, reduced), "bias": jnp.expand_dims(bias, reduced)}
+    )["y"]
+
+    new = [_blend(before, now, rate) for before, now in zip(old, batch, strict=True)]
+    is_sound = jnp.all(jnp.isfinite(jnp.stack(new)))
+    kept = tuple(jnp.where(is_sound, a, b) for a, b in zip(new, old, strict=True))
+    state = state.set(layer.ema_state_index, kept)
+    return y, state.set(layer.ema_first_time_index, is_first & ~is_sound)
 
 
 def _blend(before: Array, batch: Array, rate: Array) -> Array:
