@@ -29,6 +29,7 @@ plugins:
 nav:
   - Start: index.md
   - Switch a model:
+      - fuse.md
       - switching.md
       - flax.md
   - The layers:
