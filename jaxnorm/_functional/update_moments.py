@@ -165,7 +165,8 @@ def _measure_finite(plan: Plan, x: Array, mask: Array | None) -> Moments:
     by_xla = replace(plan, route=replace(plan.route, requested="xla"))
 
     def carefully(is_needed: Array | bool) -> Moments:
-        return by_xla.measure(x, jnp.isfinite(x) & is_needed & (True if mask is None else mask))[0]
+        values = jnp.where(is_needed, x, 0)  # so that XLA moves no work out of the loop below
+        return by_xla.measure(values, jnp.isfinite(values) & (True if mask is None else mask))[0]
 
     if not isinstance(x.size, int) or x.size < _FEWEST_VALUES_TO_TRY:
         return carefully(True)

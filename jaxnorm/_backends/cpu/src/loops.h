@@ -124,8 +124,9 @@ constexpr bool kPairsUp = isa::kHasPairs && std::is_same_v<Stored, BFloat16>;
 
 // Short loop bodies take this many vectors at a time.
 constexpr int kVectorsPerStep = kVectorBytes == kCacheLine || kFewLoops ? 1 : 2;
-// In pairs, a loop along a run takes this many, which make a cache line.
-constexpr int kPairedVectorsPerStep = 4;
+// In pairs, a step takes a whole cache line. Streaming stores of half a line are slow.
+template <int Unroll, bool Pairs>
+constexpr int kSlots = Pairs ? 4 : Unroll;
 
 template <class T, bool Pairs, class Body, int... Slot>
 void take_step(Index i, Body& body, std::integer_sequence<int, Slot...>) {
@@ -160,8 +161,7 @@ void for_steps(Index n, Body body) {
 // Calls body(at) over an array of n values.
 template <class T, int Unroll = 1, bool Pairs = false, class Body>
 void for_vectors(Index n, Body body) {
-  constexpr int kSlots = Pairs ? kPairedVectorsPerStep : Unroll;
-  for_steps<T, kSlots, Pairs>(n, [&](auto... at) { (body(at), ...); });
+  for_steps<T, kSlots<Unroll, Pairs>, Pairs>(n, [&](auto... at) { (body(at), ...); });
 }
 
 // How many terms a running sum may take before it is added to a more accurate one.
@@ -173,10 +173,9 @@ constexpr Index kLongestSum = kTermsPerSum * kLanes<T>;
 // body(at, sums) adds terms from inside the array to the vectors sums[0..N).
 template <class T, int N, int Unroll = 1, bool Pairs = false, class Body>
 std::array<Vec<T>, N> sum_vectors(Index n, Body body) {
-  constexpr int kSlots = Pairs ? kPairedVectorsPerStep : Unroll;
-  std::array<Vec<T>, N> sums[kSlots] = {};
+  std::array<Vec<T>, N> sums[kSlots<Unroll, Pairs>] = {};
   for_vectors<T, Unroll, Pairs>(n, [&](auto at) { body(at, sums[at.slot].data()); });
-  for (int slot = 1; slot < kSlots; ++slot) {
+  for (int slot = 1; slot < kSlots<Unroll, Pairs>; ++slot) {
     for (int k = 0; k < N; ++k) sums[0][k] += sums[slot][k];
   }
   return sums[0];

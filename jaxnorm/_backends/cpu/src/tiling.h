@@ -108,11 +108,11 @@ struct Tiling {
   }
 
   // Lines that are a multiple of half a page apart compete for a few sets of the first-level cache,
-  // and evict what was prefetched for them.
+  // and evict what was prefetched for them. Main memory is fastest for steps of about 1 KB.
   Index choose_together(const Call& call) const {
     const Index line = fold * channels * after * bytes_of(call.get("x").dtype);
     if (line % 2048 == 0 && call.values >= kValuesBeyondCache) return 2;
-    return line <= 512 ? 8 : 4;
+    return line <= (call.values < 4 * kValuesBeyondCache ? 512 : 128) ? 8 : 4;
   }
 
   Index choose_tile_length() const {
