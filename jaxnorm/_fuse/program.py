@@ -399,10 +399,11 @@ class Program:
         return list(map(read, jaxpr.outvars))
 
     def _add(self, step: Step) -> list[Value]:
-        """A cast or a mask that is written twice becomes one value."""
+        """A cast, a mask or a sum of two arrays that is written twice becomes one value."""
         step.results = [Value(variable.aval, step) for variable in step.equation.outvars]
         is_flag = step.kind != "opaque" and step.results[0].dtype == bool
-        if step.kind == "round" or (is_flag and step.kind in ("not", "gt")):
+        is_sum = step.kind == "add" and all(v.number is None for v in step.operands)
+        if step.kind == "round" or is_sum or (is_flag and step.kind in ("not", "gt")):
             operands = (v if v.number is None else v.number for v in step.operands)
             key = (step.name, step.precision, step.results[0].type, *operands)
             if (twins := self._twins.setdefault(key, step.results)) is not step.results:

@@ -22,6 +22,7 @@ def test_a_spelling(name):
 
 
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.pairwise(most=12)
 def test_a_spelling_in_bfloat16_is_found_and_keeps_its_dtypes(name):
     function, *expected = NORMS[name]
     args = [jax.ShapeDtypeStruct(a.shape, jnp.bfloat16) for a in ARGS]
@@ -104,3 +105,14 @@ def test_a_count_over_its_floor_is_not_one():
         return rms(x) * count / jnp.maximum(count, 1)
 
     assert_same(function, *ARGS)
+
+
+def test_a_sum_that_is_written_twice_is_added_once():
+    def block(x, update):
+        return jax.nn.standardize(x + update), x + update
+
+    x, update = draw(0, (8, 16)), draw(1, (8, 16))
+    assert_same(block, x, update)
+    with jaxnorm.use_backend("auto"):
+        program = jax.make_jaxpr(jaxnorm.fuse(block))(x, update)
+    assert "add" not in {equation.primitive.name for equation in program.eqns}
