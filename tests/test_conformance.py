@@ -23,7 +23,8 @@ from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
 from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
-from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.routing import current_route
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -1,6 +1,7 @@
 """The shape of the package: what it imports, and in which direction."""
 
 import ast
+import graphlib
 import pickle
 import re
 import subprocess
@@ -14,7 +15,7 @@ import jaxnorm
 ROOT = Path(jaxnorm.__file__).parent
 BELOW_MODULES = {"_backends", "_core", "_functional", "__init__"}
 
-# What each part may import, besides itself. Linen and NNX meet only in their `_bridge.py`.
+# What each part may import, besides itself. Linen reaches NNX only in its `_bridge.py`.
 ALLOWED = {
     "_backends": set(),
     "_core": {"_backends"},
@@ -27,7 +28,7 @@ ALLOWED = {
     "porting": BELOW_MODULES - {"__init__"},
     "_modules": BELOW_MODULES | {"flax"},
     "linen": BELOW_MODULES | {"flax", "_modules", "_pickles"},
-    "nnx": BELOW_MODULES | {"flax", "_modules", "_pickles", "_fuse"},
+    "nnx": BELOW_MODULES | {"flax", "_modules", "_pickles", "_fuse", "linen"},
     "equinox": BELOW_MODULES,
 }
 
@@ -50,12 +51,27 @@ def test_imports_run_one_way(part):
         for package, *rest in imported_names(path):
             if package == "jaxnorm":
                 target = rest[0] if rest and rest[0] in ALLOWED else "__init__"
-                bridged = {"linen", "nnx"} if path.name == "_bridge.py" else set()
+                bridged = {"nnx"} if path.name == "_bridge.py" else set()
                 assert target in ALLOWED[part] | {part} | bridged, f"{path} imports {target}"
             elif package in ("flax", "jax"):
                 assert package == "jax" or "flax" in ALLOWED[part], f"{path} imports Flax"
             elif (package, part) != ("equinox", "equinox"):
                 assert package in {"numpy", *sys.stdlib_module_names}, f"{path} imports {package}"
+
+
+def test_no_import_leads_back_to_itself():
+    """The late imports of linen's bridge are left out: a model can nest either API in the other."""
+    files = {("jaxnorm", *p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.rglob("*.py")}
+    files = {name[:-1] if name[-1] == "__init__" else name: path for name, path in files.items()}
+    del files["jaxnorm", "linen", "_bridge"]
+
+    def imported(path):
+        names = (tuple(name) for name in imported_names(path))
+        return {name if name in files else name[:-1] for name in names} & files.keys()
+
+    graph = {name: imported(path) for name, path in files.items()}
+    assert ("jaxnorm", "_core", "plan") in graph["jaxnorm", "_core", "vmap_axes"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises for a circle
 
 
 def private_names(source):

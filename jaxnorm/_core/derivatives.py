@@ -150,11 +150,18 @@ def _evaluate(*arrays: Array, linear: LinearMap, saved: int) -> list[Array]:
     return linear.push(list(arrays[:saved]), list(arrays[saved:]))
 
 
-def _linear_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+def jvp_of(
+    formulas: Callable[..., Any],
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    /,
+    **params: Any,
+) -> Any:
+    """The rule of a primitive that computes `formulas(*primals, **params)`: JAX's own of those."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-    def function(moved: dict[int, Array]) -> list[Array]:
-        return _evaluate(*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
+    def function(moved: dict[int, Array]) -> Any:
+        return formulas(*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
 
     return jax.jvp(function, [{i: primals[i] for i in moving}], [moving])
 
@@ -185,7 +192,7 @@ _linear_p = Primitive("jaxnorm_tangent")
 _linear_p.multiple_results = True
 _linear_p.def_impl(_evaluate)
 _linear_p.def_abstract_eval(lambda *_, linear, saved: linear.result_types)
-ad.primitive_jvps[_linear_p] = _linear_jvp
+ad.primitive_jvps[_linear_p] = partial(jvp_of, _evaluate)
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm._backends.operations import FORWARD, FORWARD_ONLY, MASK, PARAMETER, STATISTIC, Call
 from jaxnorm._backends.spec import Arrays, Shape, Spec
+from jaxnorm._core.derivatives import jvp_of
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.routing import Program, Route, choices, choose
 
@@ -84,12 +85,11 @@ def _result_types(*types: Any, **params: Any) -> list[Any]:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    if params["derivative"] is None:
+        return jvp_of(lambda *arrays: _reference(_call(arrays, params), {}), primals, tangents)
     call = _call(primals, params)
     named = zip(call.operands, tangents, strict=True)
     moving = {name: tangent for name, tangent in named if not isinstance(tangent, ad.Zero)}
-    if params["derivative"] is None:
-        start = {name: call.operands[name] for name in moving}
-        return jax.jvp(partial(_reference, call), [start], [moving])
     results, moved = params["derivative"](params["route"], call.spec, call.operands, moving)
     zeros = {name: ad.Zero(jax.typeof(value).to_tangent_aval()) for name, value in results.items()}
     return [results[name] for name in call.results], [(zeros | moved)[n] for n in call.results]

@@ -8,7 +8,7 @@ serve. A derivative that is taken first, within the `vmap`, is JAX's own of the 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import Array
@@ -17,40 +17,30 @@ from jax.interpreters import ad, batching
 
 from jaxnorm._backends.spec import Arrays
 from jaxnorm._backends.xla.statistics import count
+from jaxnorm._core.derivatives import jvp_of
 from jaxnorm._core.meshes import vary_together
+from jaxnorm._core.plan import Plan
 
-if TYPE_CHECKING:
-    from jaxnorm._core.passes import Plan
-
-Resume = Callable[["Plan", Arrays], Arrays]
+Resume = Callable[[Plan, Arrays], Arrays]
 
 _STATISTICS = ("size", "mean", "var")
 _RESULTS = ("y", *_STATISTICS)
 
 
-def wait_for_vmap(plan: "Plan", inputs: Arrays, resume: Resume) -> Arrays:
+def wait_for_vmap(plan: Plan, inputs: Arrays, resume: Resume) -> Arrays:
     """A plan's outputs. `resume` computes them once no name of a `vmap` is left in the plan."""
     arrays = vary_together(list(inputs.values()))
     results = _waiting_p.bind(*arrays, plan=plan, names=tuple(inputs), resume=resume)
     return dict(zip(_RESULTS, results, strict=True))
 
 
-def _formulas(*arrays: Array, plan: "Plan", names: tuple[str, ...], resume: Resume) -> list[Array]:
+def _formulas(*arrays: Array, plan: Plan, names: tuple[str, ...], resume: Resume) -> list[Array]:
     outputs = plan.formulas(dict(zip(names, arrays, strict=True)))
     return [outputs[name] for name in _RESULTS]
 
 
 def _result_types(*types: Any, **params: Any) -> list[Any]:
     return jax.make_jaxpr(partial(_formulas, **params))(*types).out_avals
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def function(moved: dict[int, Array]) -> list[Array]:
-        return _formulas(*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
-
-    return jax.jvp(function, [{i: primals[i] for i in moving}], [moving])
 
 
 def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
@@ -83,5 +73,5 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[Any], **params: 
 _waiting_p = Primitive("jaxnorm_across_vmap")
 _waiting_p.multiple_results = True
 _waiting_p.def_abstract_eval(_result_types)
-ad.primitive_jvps[_waiting_p] = _jvp
+ad.primitive_jvps[_waiting_p] = partial(jvp_of, _formulas)
 batching.fancy_primitive_batchers[_waiting_p] = _batch

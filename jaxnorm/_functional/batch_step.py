@@ -27,7 +27,8 @@ from jaxnorm._core.checks import (
 )
 from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.moments import Moments
-from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.primitive import INLINE
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 from jaxnorm._functional.stats import RunningStats, absorb, check_average, check_stats

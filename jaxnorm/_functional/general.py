@@ -16,7 +16,8 @@ from jaxnorm._backends.xla.statistics import count
 from jaxnorm._backends.xla.values import nan_where
 from jaxnorm._core.checks import Checker
 from jaxnorm._core.meshes import on_each_shard, splits_only, vary_together
-from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.primitive import INLINE
 from jaxnorm._functional.inputs import plan_call, spread
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation, Arrays, Axes, Spec, working_dtype
 from jaxnorm._core.checks import Checker, IndexGroups, check_epsilon
-from jaxnorm._core.passes import Plan
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.routing import current_route, mark
 
 

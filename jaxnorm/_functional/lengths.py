@@ -19,7 +19,8 @@ from jaxnorm._backends.xla.epsilon_rules import rescaled
 from jaxnorm._backends.xla.values import FLUSH_MARGIN, magnitude, widen
 from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_flag
 from jaxnorm._core.meshes import sharded_like
-from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
 from jaxnorm._functional.inputs import plan_call, spread
 from jaxnorm._functional.stateless import Layout
 

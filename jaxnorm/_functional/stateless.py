@@ -25,7 +25,8 @@ from jaxnorm._core.checks import (
     spoil_unless_mask,
 )
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
-from jaxnorm._core.passes import Plan, normalize
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.primitive import INLINE
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 

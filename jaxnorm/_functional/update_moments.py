@@ -18,7 +18,7 @@ from jaxnorm._core.checks import Checker, is_no_mask, is_unchecked
 from jaxnorm._core.collectives import merge_moments
 from jaxnorm._core.meshes import on_all_features, sharded_like, vary_together
 from jaxnorm._core.moments import Moments, pool
-from jaxnorm._core.passes import Plan
+from jaxnorm._core.plan import Plan
 from jaxnorm._core.refusal import refuse_if
 from jaxnorm._functional.inputs import plan_call
 from jaxnorm._functional.rounding import Total, add, add_integer, narrowed

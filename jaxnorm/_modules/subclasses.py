@@ -81,3 +81,13 @@ def check_fields(layer: Any) -> None:
             n: getattr(layer, n) if n in annotated else fields[n] for n in fields.keys() & options
         }
         refuse_clashes(layer, values, options)
+
+
+class View:
+    """A layer of Flax's as our code reads it. Subclasses add the defaults of our own options."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)

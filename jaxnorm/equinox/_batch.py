@@ -85,7 +85,8 @@ def _with_running_statistics(layer: Any, x: Array, state: Any, training: bool) -
     """Training first blends the batch in, and the gradient flows through its share."""
     old = state.get(layer.ema_state_index)
     if not training:
-        return _normalize(layer, x, RunningStats(*old, jnp.int32(0)), training=False)[0], state
+        stats = RunningStats(old[0], old[1], jnp.int32(0))
+        return _normalize(layer, x, stats, training=False)[0], state
     Checker("BatchNorm", x).per_feature("the running mean", old[0], (0,))
     _check_width(old[0], x)
     is_first, reduced = state.get(layer.ema_first_time_index), tuple(range(1, x.ndim))

@@ -18,7 +18,7 @@ from jaxnorm._modules.patching import (
     merge_adapters,
     why_not_served,
 )
-from jaxnorm._modules.subclasses import added_options, written
+from jaxnorm._modules.subclasses import View, added_options, written
 from jaxnorm._pickles import run_recognized
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._bridge import patch_nnx
@@ -135,21 +135,11 @@ def why_kept(layer: nn.Module, flax: type, x: Any) -> str | None:
     return why_not_served(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None))
 
 
-class _View:
-    """A layer of Flax's as our code reads it. Subclasses add the defaults of our own options."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-
 @cache
 def our_call(flax: type, **options: Any) -> Callable[..., Any]:
     """Our call on Flax's layer. A second module would show in `tabulate` and the intermediates."""
     ours = _OURS[flax]
     added = added_options(flax, ours)
     defaults = {f.name: f.default for f in dataclasses.fields(ours) if f.name in added}
-    view, call = type(flax.__name__, (_View,), defaults | options), written(ours.__call__)
+    view, call = type(flax.__name__, (View,), defaults | options), written(ours.__call__)
     return lambda layer, *args, **kwargs: call(view(layer), *args, **kwargs)

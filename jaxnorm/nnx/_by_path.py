@@ -9,7 +9,7 @@ Path = tuple[Any, ...]
 
 
 class ByPath(nnx.Dict):
-    """Its keys are paths written out, as in `"('kernel',)"`, and it takes the tuples too.
+    """Its keys are paths written out, as in `"('kernel',)"`.
 
     Flax's wrappers use the tuples as keys. Orbax and msgpack write those out in just this way, and
     `nnx.update` would not know them again in what is read back.
@@ -18,17 +18,11 @@ class ByPath(nnx.Dict):
     def __init__(self, variables: Mapping[Path, Any]) -> None:
         super().__init__({str(path): variable for path, variable in variables.items()})
 
-    def __getitem__(self, path: Path | str) -> Any:
-        return super().__getitem__(str(path))
-
-    def __setitem__(self, path: Path | str, variable: Any) -> None:
-        super().__setitem__(str(path), variable)
-
     # `nnx.update` calls this for a key that we lack. If it stops doing so, Flax raises on a tuple.
     def _graph_node_set_key(self, key: Any, value: Any) -> None:
         if isinstance(key, tuple):
             nnx.update(self, {str(key): value})
         elif not isinstance(value, nnx.Variable) and str(key).endswith("'bias')"):
-            self[key] = nnx.Param(value)  # a scale that only Flax's filter would have made
+            self[str(key)] = nnx.Param(value)  # a scale that only Flax's filter would have made
         else:
             super()._graph_node_set_key(key, value)

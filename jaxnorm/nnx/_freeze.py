@@ -8,24 +8,19 @@ from flax import nnx
 from jaxnorm._modules import batch
 from jaxnorm._modules.patching import check_model
 from jaxnorm._modules.recalibration import is_batch_norm
+from jaxnorm._modules.subclasses import View
+from jaxnorm.linen._flax_batch import freezing as freezing_linen
 from jaxnorm.nnx._batch import BatchNorm
-from jaxnorm.nnx._bridge import freezing_linen
 from jaxnorm.nnx._graph import members, owners
 from jaxnorm.nnx._patch import subclass
 from jaxnorm.nnx._running import RunningNorm
 from jaxnorm.nnx._store import NnxStore
 
 
-class _View:
+class _View(View):
     """A layer of Flax's with our options' defaults, whatever its own attributes are called."""
 
     unbiased, virtual_batch_size, activation = False, None, None
-
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
 
 
 class FlaxBatchNorm(nnx.BatchNorm):

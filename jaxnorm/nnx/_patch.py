@@ -19,8 +19,8 @@ from jaxnorm._modules.patching import (
 )
 from jaxnorm._modules.subclasses import added_options
 from jaxnorm._pickles import run_recognized
+from jaxnorm.linen._patch import patched as patch_linen
 from jaxnorm.nnx._batch import BatchNorm
-from jaxnorm.nnx._bridge import patch_linen
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 Model = TypeVar("Model", bound=nnx.Module)

@@ -11,7 +11,7 @@ from flax.core.scope import union_filters
 
 from jaxnorm._modules.bridges import Path
 from jaxnorm._modules.recalibration import MOMENTS, Layers, extra_names, hand_written, recalibrated
-from jaxnorm.nnx._bridge import recalibrating_linen
+from jaxnorm.linen._flax_batch import recalibrating as recalibrating_linen
 from jaxnorm.nnx._freeze import has_moments, take_in
 from jaxnorm.nnx._graph import members, owners, put, surround
 

@@ -25,12 +25,12 @@ def _parameters(layer: nnx.Module) -> dict[Path, Any]:
 
 
 def _entry(wrapper: Any, table: ByPath, path: Path) -> Any:
-    if path not in table:
+    if str(path) not in table:
         raise ValueError(
             f"{type(wrapper).__name__}: it has no variable for {path}, because the wrapped layer "
             "gained that parameter later. Wrap the layer once it has all its parameters."
         )
-    return table[path]
+    return table[str(path)]
 
 
 def _kernels(wrapper: Any) -> dict[Path, Array]:
@@ -49,7 +49,8 @@ def _is_picked_by_accident(wrapper: Any, path: Path) -> bool:
     """
     is_default = isinstance(wrapper.variable_filter, nnx.PathContains)
     is_default = is_default and wrapper.variable_filter.key == "kernel"
-    return is_default and path[-1] == "bias" and path not in (vars(wrapper).get("scales") or ())
+    scales = vars(wrapper).get("scales") or ()
+    return is_default and path[-1] == "bias" and str(path) not in scales
 
 
 def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
@@ -73,7 +74,7 @@ class _Wrapper(nnx.Module):
             return super()._graph_node_set_key(key, value)
         _, *path = key.split("/")
         name, entry = ("scales", path[:-1]) if path[-1] == "scale" else ("batch_stats", path)
-        if tuple(entry) not in (table := getattr(self, name, None) or ()):
+        if str(tuple(entry)) not in (table := getattr(self, name, None) or ()):
             raise ValueError(f"{type(self).__name__}: it has no variable for the key {key!r}.")
         nnx.update(table, {str(tuple(entry)): value})
 
@@ -175,7 +176,7 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
                     self, parameter[...], vectors, update=update
                 )
                 for name, value in state.items() if update else ():
-                    self.batch_stats[*path, name].set_value(value)
+                    self.batch_stats[str((*path, name))].set_value(value)
         return call_with(self.layer_instance, kernels, (x,), kwargs)
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.

@@ -77,7 +77,9 @@ def test_orbax_restores_tuples_for_keys_into_our_state(tmp_path):
     saved, fresh = changed(make("SpectralNorm", nnx)), make("SpectralNorm")
     nnx.update(fresh, through_orbax(nnx.state(saved), tmp_path, nnx.state(fresh)))
     assert_close(values(fresh), values(saved), 0)
-    assert_close(fresh.batch_stats["kernel", "u"][...], saved.batch_stats["kernel", "u"][...], 0)
+    assert_close(
+        fresh.batch_stats["('kernel', 'u')"][...], saved.batch_stats["kernel", "u"][...], 0
+    )
 
 
 @pytest.mark.parametrize("name", WRAPPERS)

@@ -41,7 +41,7 @@ def _folder() -> Path | None:
 def _register(folder: Path) -> str:
     def open_library(name: str) -> ctypes.CDLL:
         library = ctypes.CDLL(str(folder / f"kernels_{name}.so"))
-        version = getattr(library, "jaxnorm_contract_version", lambda: 1)()  # the first had none
+        version = library.jaxnorm_contract_version()
         if version != CONTRACT_VERSION:
             raise ValueError(f"they are stale: of version {version}, not {CONTRACT_VERSION}")
         return library

@@ -191,9 +191,9 @@ struct Lanes {
         const auto load = [at](T* p) { return at.load(p); };
         return Column<decltype(at)>{at, coefficients<N>(table, is_padding, load)};
       };
-      for_steps<T, kSlots<kVectorsPerStep, Pairs>, Pairs>(std::min(fold, end - row) * lanes, [&](auto... at) {
-        visit(i, i + lines * step, step, column(at)...);
-      });
+      for_steps<T, kSlots<kVectorsPerStep, Pairs>, Pairs>(
+          std::min(fold, end - row) * lanes,
+          [&](auto... at) { visit(i, i + lines * step, step, column(at)...); });
     }
   }
 };

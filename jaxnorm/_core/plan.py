@@ -12,21 +12,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._backends import operations as ops
-from jaxnorm._backends.spec import Arrays, Spec, promoted, working_dtype
+from jaxnorm._backends.spec import Arrays, Spec, working_dtype
 from jaxnorm._backends.xla import epsilon_rules
 from jaxnorm._backends.xla.normalize import inverse_deviation
-from jaxnorm._backends.xla.statistics import count, find_pilot
-from jaxnorm._backends.xla.values import clean_overflow, clean_padding, widen
-from jaxnorm._core import derivatives
+from jaxnorm._backends.xla.statistics import count
+from jaxnorm._backends.xla.values import clean_padding, widen
 from jaxnorm._core.collectives import Sync, merge_moments, merge_sums
-from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.primitive import run
 from jaxnorm._core.routing import Route, expects_cpu_kernel
-from jaxnorm._core.vmap_axes import wait_for_vmap
 
 # What renorm's correction reads. No backend sees these, and the paper gives them no gradient.
-_RENORM_INPUTS = ("running_mean", "running_var", "rmax", "dmax")
+RENORM_INPUTS = ("running_mean", "running_var", "rmax", "dmax")
 _MOST_VALUES_TO_MEASURE_AGAIN = 8192
 
 
@@ -49,7 +46,7 @@ class Plan:
         return self.sync is None and not self.renorm
 
     def has_gradient(self, name: str) -> bool:
-        return name not in _RENORM_INPUTS and ops.OPERANDS[name].gradient is not None
+        return name not in RENORM_INPUTS and ops.OPERANDS[name].gradient is not None
 
     def _run(self, op: ops.Operation, arrays: Arrays, wanted: Collection[str]) -> Arrays:
         operands = {name: arrays[name] for name in op.operands if name in arrays}
@@ -58,7 +55,7 @@ class Plan:
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         if self.is_fused:
-            outputs = self._run(ops.FORWARD, inputs, _forward_results(inputs))
+            outputs = self._run(ops.FORWARD, inputs, forward_results(inputs))
             return outputs, self.point(inputs, outputs)
         whole, own = self.measure(inputs["x"], inputs.get("mask"))
         applied = own._asdict() | self._corrected(own, inputs)
@@ -76,7 +73,7 @@ class Plan:
         """Renorm's `r` and `d`, and the parameters that also turn `h` into `h * r + d`."""
         if not self.renorm:
             return {}
-        mean, var, rmax, dmax = (jnp.asarray(inputs[n], batch.var.dtype) for n in _RENORM_INPUTS)
+        mean, var, rmax, dmax = (jnp.asarray(inputs[n], batch.var.dtype) for n in RENORM_INPUTS)
         deviation = jnp.sqrt(var + self.spec.epsilon)
         r = jnp.clip(jnp.sqrt(batch.var + self.spec.epsilon) / deviation, 1 / rmax, rmax)
         d = jnp.clip((batch.mean - mean) / deviation, -dmax, dmax)
@@ -120,7 +117,7 @@ class Plan:
 
         Otherwise JAX's derivative would hold `rstd ** 3`, which underflows long before it matters.
         """
-        spec, mask, total = replace(self.spec, plain=True), inputs.get("mask"), _total(inputs)
+        spec, mask, total = replace(self.spec, plain=True), inputs.get("mask"), total_of(inputs)
         plan = replace(self, route=replace(self.route, requested="autodiff"), spec=spec)
         x = widen(clean_padding(total, mask), working_dtype(total.dtype, spec.dtype))
         if "var" in inputs and self.is_fused:  # the forward pass has left them
@@ -158,64 +155,10 @@ class Plan:
         return expects_cpu_kernel(self.route, ops.Call(ops.FORWARD, self.spec, inputs, ("y",)))
 
 
-def _total(inputs: Arrays) -> Array:
+def total_of(inputs: Arrays) -> Array:
     x = inputs["x"]
     return x + widen(inputs["residual"], x.dtype) if "residual" in inputs else x
 
 
-def _forward_results(inputs: Arrays) -> tuple[str, ...]:
+def forward_results(inputs: Arrays) -> tuple[str, ...]:
     return ("y", "mean", "var", "total") if "residual" in inputs else ("y", "mean", "var")
-
-
-def normalize(plan: Plan, inputs: Arrays) -> Arrays:
-    """A plan's outputs, which every transform can differentiate.
-
-    Among the inputs, a traced `epsilon` overrides the plan's. That needs the autodiff route.
-    """
-    inputs, spec = dict(inputs), plan.spec
-    if "epsilon" in inputs:
-        spec = replace(spec, epsilon=inputs.pop("epsilon"))  # type: ignore[arg-type]
-    if undeclared := inputs.keys() - {*ops.OPERANDS, *_RENORM_INPUTS}:
-        raise TypeError(f"operations.py does not declare the operands {sorted(undeclared)}")
-    if "skip" in inputs:  # a backend takes it in the dtype of y, so a wider one widens y
-        spec = replace(spec, dtype=promoted(spec.dtype, inputs["skip"].dtype))
-        inputs["skip"] = inputs["skip"].astype(spec.dtype)
-    outputs = _differentiable(replace(plan, spec=spec), inputs)
-    y = outputs["y"].astype(plan.spec.dtype)
-    return outputs | {"y": clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, spec.dtype)}
-
-
-def _differentiable(plan: Plan, inputs: Arrays) -> Arrays:
-    # Some tools and calls can have no custom rule. `plan_call` gives the reasons.
-    if plan.route.requested == "autodiff":
-        return plan.formulas(inputs)
-    # Every other call has the rule `derivatives.jvp`. A primitive carries it where one kernel may
-    # do the whole pass: `vmap` can then reshape the work first, and a shared scale keeps one
-    # gradient. Otherwise a `custom_jvp` does, so that a gradient under "xla" is plain JAX.
-    if plan.is_fused and plan.route.wants_kernels:
-        call = ops.Call(ops.FORWARD, plan.spec, inputs, _forward_results(inputs))
-        return run(plan.route, call, _fused_jvp)
-    total, inputs = _add_first(plan, inputs)
-    if plan.sync and plan.sync.vmap_axes():
-        return wait_for_vmap(plan, inputs, _differentiable) | {"total": total}
-    # Where shards get different statistics, even a replicated x has a gradient that varies.
-    index = lax.axis_index(plan.sync.axis_name) if plan.sync and not plan.sync.is_uniform else None
-    inputs, _ = vary_together((inputs, index))
-    return derivatives.differentiable(plan, inputs) | {"total": total}
-
-
-def _fused_jvp(route: Route, spec: Spec, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-    return derivatives.jvp(Plan(route, spec), inputs, tangents)
-
-
-def _add_first(plan: Plan, inputs: Arrays) -> tuple[Array, Arrays]:
-    """The total, and the inputs of a layer that is given the total.
-
-    A `custom_jvp` cannot return the total. Under `vmap` each of its outputs must be mapped if its
-    tangent is, and a mapped scale maps all tangents of a `LinearMap`, but not the total.
-    """
-    total, inputs = _total(inputs), dict(inputs)
-    residual = inputs.pop("residual", None)
-    if residual is not None and plan.is_fused and plan.spec.center:
-        inputs["pilot"] = find_pilot(plan.spec, inputs["x"], residual, inputs.get("mask"))
-    return total, inputs | {"x": total}
