@@ -6,6 +6,7 @@ import pytest
 from random_programs import outcome
 
 
+@pytest.mark.pairwise(most=1)
 @pytest.mark.parametrize("first", [0, 30])
 def test_random_programs(first, x64):
     counts = Counter(map(outcome, range(first, first + 30)))
