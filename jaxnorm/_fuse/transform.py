@@ -25,6 +25,11 @@ def check_callable(name: str, fn: Any) -> None:
         raise TypeError(f"{name}: fn is {fn!r:.80}, but must be a function, such as a loss.")
 
 
+def with_its_object(fn: Any) -> Any:
+    """A method as a pytree that holds its object, which can then be traced like an argument."""
+    return Partial(fn.__func__, fn.__self__) if inspect.ismethod(fn) else fn
+
+
 def _trace(fn: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any], Callable[..., Any]]:
     """The jaxpr, its inputs, and a function from its outputs to the result."""
     arrays, with_arrays = split_arrays((args, kwargs))
@@ -122,9 +127,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         ```
     """
     check_callable("audit", fn)
-    if inspect.ismethod(fn):  # its object may be a pytree of shapes too
-        fn = Partial(fn.__func__, fn.__self__)
-    jaxpr, _, _ = _trace(_call, (fn, *args), kwargs)
+    jaxpr, _, _ = _trace(_call, (with_its_object(fn), *args), kwargs)
     return Audit(tuple(rows(Rewritten(Program(jaxpr, {})))))
 
 

@@ -68,25 +68,20 @@ def closest(cls: type, table: Mapping[type, Any], same_call: Callable[[type], bo
     return next((base for base in cls.__mro__ if base in table and same_call(base)), None)
 
 
-def why_not_served(layer: Any, reserved: Iterable[str], rank: int | None = None) -> str | None:
-    """`None` if our code takes the options of this layer of Flax's, and means the same by them.
+def can_serve(layer: Any, reserved: Iterable[str], rank: int | None = None) -> bool:
+    """Whether our code takes the options of this layer of Flax's, and means the same by them.
 
     `reserved` are the attributes that only our code reads. `rank` is the input's, if known.
     """
-    if taken := sorted(name for name in reserved if hasattr(layer, name)):
-        return f"jaxnorm would read its attribute {taken[0]} as an option"
-    if not _is_between(layer.epsilon, 0, sys.float_info.max):
-        return "its epsilon is not a plain number from 0 up"
-    if not _is_between(getattr(layer, "momentum", 0), 0, 1):
-        return "its momentum is not a plain number from 0 to 1"
-    if not getattr(layer, "force_float32_reductions", True):
-        return "it has force_float32_reductions=False"
-    if layer.axis_name is None and layer.axis_index_groups is not None:
-        return "it has axis_index_groups, but no axis_name"
-    for name in ("axis", "feature_axes", "reduction_axes"):
-        if not _are_distinct(getattr(layer, name, None), rank):
-            return f"its {name} is empty, or may name an axis twice"
-    return None
+    axes = (getattr(layer, name, None) for name in ("axis", "feature_axes", "reduction_axes"))
+    return (
+        not any(hasattr(layer, name) for name in reserved)
+        and _is_between(layer.epsilon, 0, sys.float_info.max)
+        and _is_between(getattr(layer, "momentum", 0), 0, 1)
+        and getattr(layer, "force_float32_reductions", True)
+        and (layer.axis_name is not None or layer.axis_index_groups is None)
+        and all(_are_distinct(given, rank) for given in axes)
+    )
 
 
 def _is_between(value: Any, low: float, high: float) -> bool:

@@ -14,9 +14,9 @@ from flax import linen as nn
 from jaxnorm._modules.bridges import converting, is_bridge_call
 from jaxnorm._modules.patching import (
     Adapters,
+    can_serve,
     closest,
     merge_adapters,
-    why_not_served,
 )
 from jaxnorm._modules.subclasses import View, added_options, written
 from jaxnorm._pickles import run_recognized
@@ -114,8 +114,8 @@ def _replacement(layer: nn.Module, method: Any, x: Any) -> Callable[..., Any] | 
     adapters = dict(_adapters.value)
     if adapted := base_among(layer, adapters):
         return method if adapters[adapted] is run_recognized else adapters[adapted]
-    flax = flax_base(layer)
-    return our_call(flax) if flax and not why_kept(layer, flax, x) else None
+    flax, rank = base_among(layer, _OURS), getattr(x, "ndim", None)
+    return our_call(flax) if flax and _can_serve(layer, flax, rank) else None
 
 
 def base_among(layer: nn.Module, table: Mapping[type, Any]) -> type | None:
@@ -125,14 +125,10 @@ def base_among(layer: nn.Module, table: Mapping[type, Any]) -> type | None:
     return closest(type(layer), table, lambda base: written(base.__call__) is call)
 
 
-def flax_base(layer: nn.Module) -> type | None:
-    return base_among(layer, _OURS)
-
-
-def why_kept(layer: nn.Module, flax: type, x: Any) -> str | None:
-    if flax is nn.InstanceNorm and getattr(x, "ndim", None) == 1 + np.size(layer.feature_axes):
-        return "its input has no spatial axis"
-    return why_not_served(layer, added_options(flax, _OURS[flax]), getattr(x, "ndim", None))
+def _can_serve(layer: nn.Module, flax: type, rank: int | None) -> bool:
+    if flax is nn.InstanceNorm and rank == 1 + np.size(layer.feature_axes):
+        return False  # its input has no spatial axis
+    return can_serve(layer, added_options(flax, _OURS[flax]), rank)
 
 
 @cache

@@ -1,13 +1,11 @@
 """`fuse` and `audit`, for functions of NNX modules."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 from flax import nnx
-from jax.tree_util import Partial
 
 from jaxnorm._fuse import transform
 from jaxnorm._fuse.report import Audit
@@ -16,11 +14,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _TAG = "jaxnorm.nnx.fuse"
-
-
-def _with_its_object(fn: Any) -> Any:
-    """A pytree that holds the model whose method `fn` is, so that it is updated too."""
-    return Partial(fn.__func__, fn.__self__) if inspect.ismethod(fn) else fn
 
 
 def _pure(fn: Any) -> Callable[[Any], Any]:
@@ -67,7 +60,7 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         with nnx.update_context(_TAG):
-            state = nnx.to_tree((_with_its_object(fn), args, kwargs), ctxtag=_TAG)
+            state = nnx.to_tree((transform.with_its_object(fn), args, kwargs), ctxtag=_TAG)
             state = transform.fuse(_pure(fn))(state)
             return nnx.from_tree(state, ctxtag=_TAG, is_inner=False)[1]
 
@@ -90,5 +83,5 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     """
     transform.check_callable("audit", fn)
     with nnx.update_context(_TAG):
-        state = nnx.to_tree((_with_its_object(fn), args, kwargs), ctxtag=_TAG)
+        state = nnx.to_tree((transform.with_its_object(fn), args, kwargs), ctxtag=_TAG)
         return transform.audit(_pure(fn), state)

@@ -11,11 +11,11 @@ from jaxnorm._modules.batch import FINETUNED, STEPS
 from jaxnorm._modules.patching import (
     Adapter,
     Adapters,
+    can_serve,
     check_adapters,
     check_model,
     closest,
     warn_of_nothing,
-    why_not_served,
 )
 from jaxnorm._modules.subclasses import added_options
 from jaxnorm._pickles import run_recognized
@@ -98,14 +98,10 @@ def base_among(layer: Any, table: Mapping[type, Any]) -> type | None:
     return closest(original, table, lambda base: original.__call__ is base.__call__)
 
 
-def flax_base(layer: Any) -> type | None:
-    return base_among(layer, _OURS)
-
-
-def why_kept(layer: Any, flax: type) -> str | None:
+def _can_serve(layer: Any, flax: type) -> bool:
     if flax is nnx.GroupNorm and layer.reduction_axes is not None:
-        return "with reduction_axes, Flax spreads the statistics along another axis than jaxnorm"
-    return why_not_served(layer, [*added_options(flax, _OURS[flax]), *_READ_IF_PRESENT[flax]])
+        return False  # Flax then spreads the statistics along another axis than jaxnorm
+    return can_serve(layer, [*added_options(flax, _OURS[flax]), *_READ_IF_PRESENT[flax]])
 
 
 def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
@@ -113,8 +109,8 @@ def _new_class(layer: Any, adapters: dict[type, Adapter]) -> type:
     original = origin(cls)
     if adapted := base_among(layer, adapters):
         return subclass(original, None, adapters[adapted])
-    flax = flax_base(layer)
-    if flax is None or cls is not original or why_kept(layer, flax):
+    flax = base_among(layer, _OURS)
+    if flax is None or cls is not original or not _can_serve(layer, flax):
         return cls
     return _OURS[flax] if cls is flax else subclass(original, _OURS[flax], None)
 
