@@ -86,6 +86,16 @@ def test_dx_overwrites_a_dy_that_the_program_computes(name):
     assert "output_to_operand_aliasing" not in compiled(lambda y: y * 1)
 
 
+@pytest.mark.parametrize("name", ["batch", "group"])
+def test_axes_of_size_one_cause_no_copy(name):
+    def step(dy, *args):
+        y, pullback = jax.vjp(OURS[name], *args)
+        return y, pullback(dy)
+
+    x, scale, bias = inputs(shape=(2048, 1, 8))
+    assert " copy(" not in jax.jit(step).lower(x, x, scale, bias).compile().as_text()
+
+
 @pytest.mark.parametrize("name", ["layer", "batch", "group"])
 def test_only_a_large_input_saves_its_statistics(name):
     def saves_statistics(shape):

@@ -65,7 +65,10 @@ def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
 
 
 def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
-    types = {name: call.result_type(name) for name in call.results}
+    # Arrays go flat. Axes of size 1 leave XLA a choice of layouts, between which it would copy.
+    operands = {name: array.ravel() for name, array in operands.items()}
+    likes = {name: call.result_type(name) for name in call.results}
+    types = {name: like.update(shape=(like.size,)) for name, like in likes.items()}
     aliases = {}
     # Then XLA finds dx no buffer of its own, and so need not wait until another's readers are done.
     if call.spare_dy is not None and "dx" in types and operands["dy"].dtype == call.x.dtype:
@@ -81,7 +84,7 @@ def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options
         sizes=np.array(sizes, np.int64),
         **options,
     )
-    return {n: a.reshape(call.result_type(n).shape) for n, a in zip(types, arrays, strict=True)}
+    return {name: a.reshape(likes[name].shape) for name, a in zip(likes, arrays, strict=True)}
 
 
 def run_lrn(call: Call, operands: Arrays) -> Arrays:
