@@ -242,7 +242,7 @@ def replay(call, kernel, sizes, operands, **options):
     options["epsilon_rule"] = EPSILON_RULES.index(options.get("epsilon_rule", "inside"))
     names = ["epsilon", "center", "activation", "epsilon_rule"]
     names += ["before", "after", "k", "alpha", "beta"]
-    words = [kernel, ops.OPERATIONS.index(call.op), *(float(options.get(n, 0)) for n in names)]
+    words = [kernel, call.op.name, *(float(options.get(n, 0)) for n in names)]
     words += [len(sizes), *sizes]
     for name, like in (operands | types).items():
         kind = ["float16", "bfloat16", "float32", "float64"].index(like.dtype.name)

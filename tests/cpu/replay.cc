@@ -20,7 +20,7 @@ int main(int, char** argument) {
   const auto is_wanted = [&](auto& named) { return named.first == wanted; };
   const Kernel kernel = std::find_if(std::begin(kKernels), std::end(kKernels), is_wanted)->second;
   Call call{};
-  call.operation = Operation(int(number()));
+  call.operation = *++argument;
   call.norm = {number(), number() != 0, Activation(int(number())), EpsilonRule(int(number()))};
   call.window = {Index(number()), Index(number()), number(), number(), number()};
   call.values = 1;

@@ -52,7 +52,6 @@ main()
 def test_results_do_not_depend_on_the_thread_count():
     script = """
 import hashlib, jax, jaxnorm
-from jax.experimental.serialize_executable import serialize
 from plain import inputs
 from support import with_grads
 x, scale, bias = inputs(shape=(3, 4000, 96))
@@ -65,7 +64,7 @@ layers = [
     lambda x, *p: jaxnorm.layer_norm(x.reshape(3, 96, -1), *p, axis=1).reshape(x.shape),
     lambda x, *p: jaxnorm.local_response_norm(x),
     lambda x, *p: jaxnorm.instance_norm(x, *p, mask=x[..., :1] > 0, skip=x, activation="relu"),
-    lambda x, *p: jaxnorm.rms_norm(x, jax.numpy.tile(p[0], (4000, 1)), axis=(1, 2)),
+    lambda x, *p: jaxnorm.rms_norm(x, x[0], axis=(1, 2)),
 ]
 with jaxnorm.use_backend("cpu"):
     results = jax.tree.leaves([with_grads(layer, x[::-1], x, scale, bias) for layer in layers])
@@ -95,7 +94,7 @@ def test_calls_from_several_python_threads():
         (dict(epsilon=np.float32(1)), "epsilon is missing, or has the wrong type"),
         (dict(momentum=np.float64(1)), "an attribute is unknown"),
         (dict(activation="gelu"), "activation has an unknown value"),
-        (dict(operation="sideways"), "operation has an unknown value"),
+        (dict(operation="sideways"), "the operation is not one of this kernel's"),
         (dict(operation="apply"), "the operation is not one of this kernel's"),
         (dict(sizes=np.array([1, 3, 1, 5])), "x has the wrong size"),
         (dict(sizes=np.array([1, 4, 1, 3])), "scale has the wrong size"),

@@ -6,7 +6,7 @@ from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Kernel, Refusal, Support
 from jaxnorm._backends.cpu import calls, library
 from jaxnorm._backends.cpu.calls import SHORTEST_RUN, View, find_view, lrn_sizes
-from jaxnorm._backends.spec import WindowSpec
+from jaxnorm._backends.spec import Spec, WindowSpec
 
 SUPPORT = Support(
     name="CPU kernels",
@@ -43,7 +43,9 @@ def select(call: ops.Call) -> Kernel | Refusal:
                 "the CPU kernels take no mask that varies along the features, so give it size 1 "
                 "there"
             )
-        kernel = Kernel(partial(calls.run_norm, call, view), _why_xla_is_faster(call, view))
+        kernel = Kernel(
+            partial(calls.run_norm, call, view), _why_xla_is_faster(call, call.spec, view)
+        )
     problem = library.load().problem
     return Refusal(problem) if problem else kernel
 
@@ -59,10 +61,11 @@ def _if_short(run: int, shortest: int) -> str | None:
     return f"XLA is faster on runs of only {run} values" if run < shortest else None
 
 
-def _why_xla_is_faster(call: ops.Call, view: View) -> str | None:
+def _why_xla_is_faster(call: ops.Call, spec: Spec, view: View) -> str | None:
     if call.x.size < _FEWEST_VALUES[view.kernel]:
         return _TOO_SMALL
-    if view.kernel == "rows" and view.sizes[2] >= 4 and "mask" not in call.operands:
+    is_plain = spec.center and not {"mask", "residual"} & call.operands.keys()
+    if view.kernel == "rows" and view.sizes[2] >= 4 and is_plain and spec.epsilon_rule == "inside":
         return None  # one loop crosses narrow groups
     if view.kernel != "channels":
         return _if_short(view.sizes[-1], SHORTEST_RUN)

@@ -5,8 +5,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "pages.h"
-
 namespace jaxnorm {
 
 namespace {
@@ -30,8 +28,8 @@ void measure_and_run(const Kernel& kernel, Call& call) {
   const Index n = call.sizes[0] * call.sizes[1] * call.sizes[kernel.statistics_axis];
   const Scratch<T> statistics(2, n);
   Call moments = call.with_only({"x", "mask"});
-  moments.operation = Operation::kMoments;
-  call.operation = Operation::kBackward;
+  moments.operation = kMoments;
+  call.operation = kBackward;
   for (const int i : {0, 1}) {
     moments.add({i ? "var" : "mean", statistics[i], kDtype<T>, n, true, false});
     call.add({i ? "var" : "mean", statistics[i], kDtype<T>, n, false, false});
@@ -44,7 +42,7 @@ void measure_and_run(const Kernel& kernel, Call& call) {
 
 void run(const Kernel& kernel, Call& call) {
   call.claim_result_pages();
-  if (call.operation != Operation::kMeasuringBackward) {
+  if (call.operation != kMeasuringBackward) {
     kernel.run(call);
   } else if (call.get("x").dtype == Dtype::kFloat64) {
     measure_and_run<double>(kernel, call);
@@ -88,7 +86,7 @@ void* Call::take(const Name& name, Dtype dtype, Index size, bool is_result) cons
   return buffer.data;
 }
 
-void Call::require_operation(std::initializer_list<Operation> known) const {
+void Call::require_operation(std::initializer_list<Name> known) const {
   require(std::find(known.begin(), known.end(), operation) != known.end(), "the operation",
           "is not one of this kernel's");
 }

@@ -16,17 +16,6 @@ namespace jaxnorm {
 // Raise it, here and in library.py, whenever the buffers or the attributes change meaning.
 constexpr int kContractVersion = 3;
 
-enum class Operation {
-  kForward,
-  kBackward,
-  kMeasuringBackward,
-  kMoments,
-  kApply,
-  kSums,
-  kInputGrad,
-  kLrnForward,
-  kLrnBackward
-};
 enum class Activation { kNone, kRelu, kSilu };
 enum class EpsilonRule { kInside, kMax, kOutside };
 enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64 };
@@ -72,10 +61,16 @@ struct Name {
     return key == other.key && text.size() == other.text.size() &&
            (text.size() <= sizeof key || text == other.text);
   }
+  bool operator!=(const Name& other) const { return !(*this == other); }
 
   std::string_view text;
   uint64_t key = 0;
 };
+
+constexpr Name kForward = "forward", kBackward = "backward";
+constexpr Name kMeasuringBackward = "measuring_backward", kMoments = "moments";
+constexpr Name kApply = "apply", kSums = "sums", kInputGrad = "input_grad";
+constexpr Name kLrnForward = "lrn_forward", kLrnBackward = "lrn_backward";
 
 struct Buffer {
   Name name;
@@ -86,24 +81,9 @@ struct Buffer {
   mutable bool is_used;
 };
 
-// A scale or a bias: one for each problem of a batch, or one for all.
-template <class T>
-struct Parameter {
-  const T* data;
-  Index stride;
-
-  const T* operator[](Index problem) const { return data + problem * stride; }
-};
-
-// These are results if the call measures them, and otherwise operands.
-template <class T>
-struct StoredMoments {
-  T *mean, *var;
-};
-
 class Call {
  public:
-  Operation operation;
+  Name operation;
   std::array<Index, 6> sizes;  // the kernel's view of x
   Index values;                // their product
   NormOptions norm;            // for all operations but LRN's
@@ -114,10 +94,11 @@ class Call {
   Call with_only(std::initializer_list<Name> names) const;
   bool has(const Name& name) const { return find(name); }
   const Buffer& get(const Name& name) const;
-  void require_operation(std::initializer_list<Operation> known) const;
+  void require_operation(std::initializer_list<Name> known) const;
   void require_all_used() const;
   void claim_result_pages() const;
 
+  void* take(const Name& name, Dtype dtype, Index size, bool is_result) const;
   template <class T>
   const T* input(const Name& name, Index size) const {
     return static_cast<const T*>(take(name, kDtype<T>, size, false));
@@ -127,16 +108,9 @@ class Call {
     return static_cast<T*>(take(name, kDtype<T>, size, true));
   }
 
-  bool measures() const {
-    return operation == Operation::kForward || operation == Operation::kMoments;
-  }
-  template <class T>
-  StoredMoments<T> moments(Index size) const {
-    return {static_cast<T*>(take("mean", kDtype<T>, size, measures())),
-            static_cast<T*>(take("var", kDtype<T>, size, measures()))};
-  }
+  bool measures() const { return operation == kForward || operation == kMoments; }
 
-  // These three give null for a buffer that the call lacks.
+  // These two give null for a buffer that the call lacks.
   template <class T>
   const T* optional_input(const Name& name, Index size) const {
     return has(name) ? input<T>(name, size) : nullptr;
@@ -145,24 +119,12 @@ class Call {
   T* optional_result(const Name& name, Index size) const {
     return has(name) ? result<T>(name, size) : nullptr;
   }
-  template <class T>
-  Sink<T> optional_sink(const Name& name, Index run) const {
-    return has(name) ? sink<T>(name, run) : Sink<T>{};
-  }
 
   // A result of the size of x, written in runs whose starts and lengths are multiples of `run`.
   template <class T>
   Sink<T> sink(const Name& name, Index run) const {
     T* const start = result<T>(name, values);
     return {start, should_stream(start, run, sizeof(T))};
-  }
-
-  // Null if the call lacks it.
-  template <class T>
-  Parameter<T> parameter(const Name& name, Index problems, Index size) const {
-    if (!has(name)) return {nullptr, 0};
-    if (get(name).size == size) return {input<T>(name, size), 0};
-    return {input<T>(name, problems * size), size};
   }
 
   // Calls body(In{}, Out{}) with the stored types of x and of y, or of dy.
@@ -187,11 +149,35 @@ class Call {
     }
     return nullptr;
   }
-  void* take(const Name& name, Dtype dtype, Index size, bool is_result) const;
   bool should_stream(const void* start, Index run, Index value_bytes) const;
 
   std::array<Buffer, 16> buffers_;
   size_t buffer_count_ = 0;
+};
+
+// A scale or a bias of `size` values: one for each problem of a batch, or one for all.
+template <class T>
+class Parameter {
+ public:
+  Parameter(const Call& call, const Name& name, Index size)
+      : stride_(call.has(name) && call.get(name).size != size ? size : 0),
+        data_(call.optional_input<T>(name, stride_ ? call.sizes[0] * size : size)) {}
+
+  const T* operator[](Index problem) const { return data_ + problem * stride_; }  // or null
+
+ private:
+  Index stride_;
+  const T* data_;
+};
+
+// These are results if the call measures them, and otherwise operands.
+template <class T>
+struct StoredMoments {
+  StoredMoments(const Call& call, Index size)
+      : mean(static_cast<T*>(call.take("mean", kDtype<T>, size, call.measures()))),
+        var(static_cast<T*>(call.take("var", kDtype<T>, size, call.measures()))) {}
+
+  T *mean, *var;
 };
 
 struct Kernel {
@@ -212,5 +198,9 @@ constexpr std::pair<Name, Kernel> kKernels[] = {{"rows", {4, 2, run_rows}},
                                                 {"lrn", {3, 0, run_lrn}}};
 
 void run(const Kernel& kernel, Call& call);
+
+// If the system has not yet backed this memory, which is about to be written whole, asks for all of
+// it at once, in huge pages where they fit. It changes no byte, and does nothing but on Linux.
+void claim_pages(void* start, Index bytes, const Threads& threads);
 
 }  // namespace jaxnorm

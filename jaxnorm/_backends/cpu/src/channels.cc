@@ -3,7 +3,7 @@
 // Every operation takes each unit through four steps: prepare, gather sums over each tile, combine
 // them, and emit each tile. This file has those steps and their schedule. It touches no array of
 // the size of x: tiles.cc does that.
-#include "tiles.h"
+#include "tiling.h"
 
 namespace jaxnorm {
 namespace {
@@ -14,40 +14,15 @@ constexpr Index kUnitsPerThread = 4;
 template <class T>
 class Channels {
  public:
-  explicit Channels(const Call& call)
-      : call_(call),
-        op_(call.operation),
-        tiling_(call, kLanes<T>),
-        tasks_(tiling_.slabs.count() * tiling_.strips),
-        workers_(call.threads.workers(tasks_ * tiling_.tiles)),
-        unit_by_unit_(tiling_.tiles == 1 || tasks_ >= kUnitsPerThread * workers_ || workers_ == 1),
-        slots_(unit_by_unit_ ? workers_ : tasks_),
-        tables_((slots_ + workers_) * kCoefficients, tiling_.unit_channels),
-        sums_(slots_ * tiling_.tiles * 2, tiling_.unit_channels + 1),
-        lines_(tiling_.by_lanes ? call.threads.count * kLaneArrays : 0,
-               tiling_.fold * tiling_.unit_channels * tiling_.after),
-        sweeps_(make_tile_sweeps(call, tiling_, lines_)),
-        mask_(call.optional_input<T>("mask", call.values / tiling_.channels)),
-        grads_(call, tiling_.slabs, tiling_.channels) {
-    const Index n = tiling_.statistics();
-    if (op_ != Operation::kMoments) {
-      scale_ = call.parameter<T>("scale", tiling_.problems, tiling_.channels);
-      bias_ = call.parameter<T>("bias", tiling_.problems, tiling_.channels);
-      require(scale_.data && bias_.data, "a parameter", "is missing");
-    }
-    if (op_ == Operation::kSums) {
-      sum_g_ = call.result<T>("sum_g", n);
-      sum_gh_ = call.result<T>("sum_gh", n);
-    }
-    if (op_ == Operation::kInputGrad) {
-      mean_g_ = call.input<T>("mean_g", n);
-      mean_gh_ = call.input<T>("mean_gh", n);
-    }
-    require(sums_grads() || !(call.has("dscale") || call.has("dbias")), "a parameter's gradient",
-            "is not a result of this operation");
-  }
+  explicit Channels(const Call& call) : call_(call) {}
 
-  void run() const { unit_by_unit_ ? run_unit_by_unit() : run_step_by_step(); }
+  void run() const {
+    require((scale_[0] && bias_[0]) || op_ == kMoments, "a parameter", "is missing");
+    require(sums_grads() || !(grads_.scale(0) || grads_.bias(0)), "a parameter's gradient",
+            "is not a result of this operation");
+    call_.require_all_used();
+    unit_by_unit_ ? run_unit_by_unit() : run_step_by_step();
+  }
 
  private:
   // A unit, the chunk of slabs that it is in, and the slot of scratch that its steps share.
@@ -67,7 +42,7 @@ class Channels {
         for (Index tile = 0; tile < tiling_.tiles; ++tile) emit(work, tile, worker);
       }
     };
-    call_.threads.run({Phase(tasks_, run_task), adding_up()});
+    call_.threads.run({Phase(tasks_, run_task), grads_.adding_up()});
   }
 
   // Too few units to keep the threads busy: all take each step together. A chunk is one slab.
@@ -88,12 +63,10 @@ class Channels {
     for (Index task = 0; task < tasks_; ++task) prepare(work(task));
     const Index tiles = tasks_ * tiling_.tiles;
     call_.threads.run({Phase(tiles, gather_one), Phase(tasks_, combine_one), Phase(tiles, emit_one),
-                       adding_up()});
+                       grads_.adding_up()});
   }
 
-  Phase adding_up() const { return sums_grads() ? grads_.adding_up() : Phase(); }
-
-  bool sums_grads() const { return op_ == Operation::kBackward || op_ == Operation::kSums; }
+  bool sums_grads() const { return op_ == kBackward || op_ == kSums; }
 
   void prepare(const Work& work) const {
     if (!call_.measures()) fill_table(work);
@@ -101,30 +74,27 @@ class Channels {
 
   void gather(const Work& work, Index index, Index worker) const {
     const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
-    if (call_.measures()) {
-      count(work, index) =
-          sweeps_->measure(tile, table(slots_ + worker), sums(work, index), worker);
-    } else if (sums_grads()) {
-      count(work, index) = count_valid(tile.mask, tile.begin, tile.end);
-      sums(work, index).clear(tile.channels);
-      sweeps_->sum_grads(tile, table(work.slot), sums(work, index), worker);
-    }
+    const Sums totals = sums(work, index);
+    count(work, index) = count_valid(tile.mask, tile.begin, tile.end);
+    totals.clear(tile.channels);
+    if (call_.measures()) sweep_(Sweep::kMeasure, tile, table(slots_ + worker), totals, worker);
+    if (sums_grads()) sweep_(Sweep::kSumGrads, tile, table(work.slot), totals, worker);
   }
 
   void combine(const Work& work) const {
     if (call_.measures()) pool_moments(work);
-    if (op_ == Operation::kForward) fill_table(work);
+    if (op_ == kForward) fill_table(work);
     if (sums_grads()) pool_grads(work);
-    if (op_ == Operation::kInputGrad) {
+    if (op_ == kInputGrad) {
       const Index first = work.unit.first_group;
-      set_backflow(work, mean_g_ + first, mean_gh_ + first, 1);
+      set_means(work, mean_g_ + first, mean_gh_ + first, T(1));
     }
   }
 
   void emit(const Work& work, Index index, Index worker) const {
     const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
-    if (writes_y_) sweeps_->write_y(tile, table(work.slot), worker);
-    if (writes_dx_) sweeps_->write_dx(tile, table(work.slot), worker);
+    if (writes_y_) sweep_(Sweep::kWriteY, tile, table(work.slot), {}, worker);
+    if (writes_dx_) sweep_(Sweep::kWriteDx, tile, table(work.slot), {}, worker);
   }
 
   // The coefficients that come from the statistics and the parameters.
@@ -135,8 +105,8 @@ class Channels {
     for_vectors<T>(unit.groups, [&](auto at) {
       at.store(k[kRstd], inverse_deviation(at.load(stored_.var + unit.first_group), epsilon));
     });
-    to_channels(unit, k[kRstd], k[kRstd]);
-    to_channels(unit, stored_.mean + unit.first_group, k[kMean]);
+    to_channels(unit, k[kRstd], T(1), k[kRstd]);
+    to_channels(unit, stored_.mean + unit.first_group, T(1), k[kMean]);
     std::copy_n(scale_[unit.problem] + unit.first_channel, unit.channels, k[kScale]);
     std::copy_n(bias_[unit.problem] + unit.first_channel, unit.channels, k[kBias]);
   }
@@ -169,7 +139,7 @@ class Channels {
       mean[g] = group.mean;
       var[g] = group.var;
     }
-    if (n == 0) std::fill_n(var, unit.groups, 1);
+    if (n == 0) fill_empty(mean, var, unit.groups, [](Index) { return 0; });
     std::copy_n(mean, unit.groups, stored_.mean + unit.first_group);
     std::copy_n(var, unit.groups, stored_.var + unit.first_group);
   }
@@ -188,37 +158,31 @@ class Channels {
     if (unit.slab == tiling_.slabs.begin(work.chunk)) {
       grads_.clear(work.chunk, unit.first_channel, unit.channels);
     }
-    add_to_parameter(unit, dz, grads_.bias[work.chunk]);
-    add_to_parameter(unit, dzh, grads_.scale[work.chunk]);
+    add_to_parameter(unit, dz, grads_.bias(work.chunk));
+    add_to_parameter(unit, dzh, grads_.scale(work.chunk));
     to_scaled_groups(unit, dz);
     to_scaled_groups(unit, dzh);
-    if (op_ == Operation::kSums) {
+    if (op_ == kSums) {
       std::copy_n(dz, unit.groups, sum_g_ + unit.first_group);
       std::copy_n(dzh, unit.groups, sum_gh_ + unit.first_group);
       return;
     }
-    set_backflow(work, dz, dzh, 1 / std::max(n * tiling_.width, 1.0));
+    set_means(work, dz, dzh, 1 / std::max(n * tiling_.width, 1.0));
     // A lone value is its own mean. Its dx is zero, and not what a fused multiply-add leaves.
     if (tiling_.positions * tiling_.width == 1 && n == 1 && call_.norm.center) {
-      for (const int i : {kSlope, kOffset, kScale}) {
+      for (const int i : {kMeanG, kMeanGh, kScale}) {
         T* const coefficient = table(work.slot)[i];
         for (Index c = 0; c < unit.channels; ++c) coefficient[c] *= 0;  // keeps NaN
       }
     }
   }
 
-  // The part of dx that flows through the statistics. Each group's means are its sums * `factor`.
+  // Each group's means of g and of g * h are its sums, times `share`.
   template <class Sum>
-  void set_backflow(const Work& work, const Sum* g, const Sum* gh, double factor) const {
-    const Unit& unit = work.unit;
+  void set_means(const Work& work, const Sum* g, const Sum* gh, Sum share) const {
     const Table<T> k = table(work.slot);
-    const double g_factor = call_.norm.center ? factor : 0;
-    for (Index i = 0; i < unit.groups; ++i) k[kSlope][i] = -gh[i] * factor;
-    for (Index i = 0; i < unit.groups; ++i) k[kOffset][i] = -g[i] * g_factor;
-    for (T* const coefficient : {k[kSlope], k[kOffset]}) {
-      to_channels(unit, coefficient, coefficient);
-      for (Index c = 0; c < unit.channels; ++c) coefficient[c] *= k[kRstd][c];
-    }
+    to_channels(work.unit, g, call_.norm.center ? share : 0, k[kMeanG]);
+    to_channels(work.unit, gh, share, k[kMeanGh]);
   }
 
   void add_to_parameter(const Unit& unit, const double* sums, T* grad) const {
@@ -235,15 +199,14 @@ class Channels {
     }
   }
 
-  // Repeats each group's value for its channels. The two arrays may be one.
-  void to_channels(const Unit& unit, const T* by_group, T* by_channel) const {
+  // Repeats each group's value, times `factor`, for its channels. The two arrays may be one.
+  template <class U>
+  void to_channels(const Unit& unit, const U* by_group, U factor, T* by_channel) const {
     const Index width = tiling_.width;
-    if (width == 1) {
-      if (by_group != by_channel) std::copy_n(by_group, unit.groups, by_channel);
-      return;
+    for (Index g = 0; g < unit.groups; ++g) by_channel[g] = by_group[g] * factor;
+    for (Index g = unit.groups; width > 1 && g-- > 0;) {
+      std::fill_n(by_channel + g * width, width, T(by_channel[g]));
     }
-    for (Index g = unit.groups; g-- > 0;)
-      std::fill_n(by_channel + g * width, width, T(by_group[g]));
   }
 
   Table<T> table(Index slot) const {
@@ -263,37 +226,37 @@ class Channels {
   }
 
   const Call& call_;
-  const Operation op_;
+  const Name op_ = call_.operation;
   const bool writes_y_ = call_.has("y"), writes_dx_ = call_.has("dx");
-  const Tiling tiling_;
-  const Index tasks_, workers_;
-  const bool unit_by_unit_;
-  const Index slots_;
-  const Scratch<T> tables_;  // for each slot, and then one for each worker's pilots
-  const Scratch<double> sums_;
-  const Scratch<T> lines_;
-  const std::unique_ptr<TileSweeps<T>> sweeps_;
-  const T* const mask_;
-  const ParameterGrads<T> grads_;
-  Parameter<T> scale_{}, bias_{};
-  const StoredMoments<T> stored_ = call_.moments<T>(tiling_.statistics());
-  const T *mean_g_ = nullptr, *mean_gh_ = nullptr;
-  T *sum_g_ = nullptr, *sum_gh_ = nullptr;
+  const Tiling tiling_{call_, kLanes<T>};
+  const Index tasks_ = tiling_.slabs.count() * tiling_.strips, n_ = tiling_.statistics();
+  const Index workers_ = call_.threads.workers(tasks_ * tiling_.tiles);
+  const bool unit_by_unit_ =
+      tiling_.tiles == 1 || tasks_ >= kUnitsPerThread * workers_ || workers_ == 1;
+  const Index slots_ = unit_by_unit_ ? workers_ : tasks_;
+  // A table for each slot, and then one for each worker's pilots.
+  const Scratch<T> tables_{(slots_ + workers_) * kCoefficients, tiling_.unit_channels};
+  const Scratch<double> sums_{slots_ * tiling_.tiles * 2, tiling_.unit_channels + 1};
+  const Scratch<T> lines_{tiling_.by_lanes ? call_.threads.count * kLaneArrays : 0,
+                          tiling_.fold * tiling_.unit_channels * tiling_.after};
+  const TileSweeper<T> sweep_ = make_sweeper(call_, tiling_, lines_);
+  const T* const mask_ = call_.optional_input<T>("mask", call_.values / tiling_.channels);
+  const ParameterGrads<T> grads_{call_, tiling_.slabs, tiling_.channels};
+  const Parameter<T> scale_{call_, "scale", tiling_.channels},
+      bias_{call_, "bias", tiling_.channels};
+  const StoredMoments<T> stored_{call_, n_};
+  const T* const mean_g_ = op_ == kInputGrad ? call_.input<T>("mean_g", n_) : nullptr;
+  const T* const mean_gh_ = op_ == kInputGrad ? call_.input<T>("mean_gh", n_) : nullptr;
+  T* const sum_g_ = op_ == kSums ? call_.result<T>("sum_g", n_) : nullptr;
+  T* const sum_gh_ = op_ == kSums ? call_.result<T>("sum_gh", n_) : nullptr;
 };
-
-template <class T>
-void run_typed(const Call& call) {
-  const Channels<T> channels(call);
-  call.require_all_used();
-  channels.run();
-}
 
 }  // namespace
 
 void run_channels(const Call& call) {
-  call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments,
-                          Operation::kApply, Operation::kSums, Operation::kInputGrad});
-  call.get("x").dtype == Dtype::kFloat64 ? run_typed<double>(call) : run_typed<float>(call);
+  call.require_operation({kForward, kBackward, kMoments, kApply, kSums, kInputGrad});
+  call.get("x").dtype == Dtype::kFloat64 ? Channels<double>(call).run()
+                                         : Channels<float>(call).run();
 }
 
 }  // namespace jaxnorm

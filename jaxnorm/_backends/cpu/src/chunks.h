@@ -13,12 +13,15 @@ constexpr Index kValuesPerTask = 1 << 14;
 // A chunk with this many values for each parameter has partial gradients that are small beside it.
 constexpr Index kValuesPerPartial = 64;
 
+// The length of the fewest equal strips that cover n values, if each is aligned and not too long.
+inline Index even_strip(Index n, Index longest, Index alignment) {
+  return std::min(n, round_up(ceil_div(n, ceil_div(n, longest)), alignment));
+}
+
 struct Chunks {
-  Chunks(Index problems, Index items, Index least_length)
-      : problems(problems),
-        items(items),
-        length(ceil_div(items, std::max<Index>(items / least_length, 1))),
-        per_problem(ceil_div(items, length)) {}
+  const Index problems, items, least_length;
+  const Index length = ceil_div(items, std::max<Index>(items / least_length, 1));
+  const Index per_problem = ceil_div(items, length);
 
   Index count() const { return problems * per_problem; }
   Index problem(Index chunk) const { return chunk / per_problem; }
@@ -27,8 +30,6 @@ struct Chunks {
   Index end(Index chunk) const {
     return std::min(begin(chunk) + length, (problem(chunk) + 1) * items);
   }
-
-  Index problems, items, length, per_problem;
 };
 
 // More chunks than 32 only add partial gradients, and a float32 sum over more lines than 4096 would
@@ -39,74 +40,55 @@ inline Chunks chunks_of_lines(Index problems, Index lines, Index line) {
   return {problems, lines, std::min<Index>(least, 4096)};
 }
 
-// The gradient of a scale or a bias, if the call wants it, as the sum of each chunk's.
+// The gradients of the scale and the bias, if the call wants them, as the sums of each chunk's.
 template <class T>
-class ParameterGrad {
+class ParameterGrads {
  public:
-  ParameterGrad(const Call& call, const Name& name, const Chunks& chunks, Index width)
+  ParameterGrads(const Call& call, const Chunks& chunks, Index width)
       : chunks_(chunks),
         width_(width),
-        result_(call.optional_result<T>(name, chunks.problems * width)),
-        partial_(result_ && chunks.per_problem > 1 ? chunks.count() : 0, width) {}
+        results_{call.optional_result<T>("dscale", chunks.problems * width),
+                 call.optional_result<T>("dbias", chunks.problems * width)},
+        spans_((results_[0] || results_[1]) && chunks.per_problem > 1 ? ceil_div(width, kSpan) : 0),
+        partial_(spans_ ? 2 * chunks.count() : 0, width) {}
 
   // Where a chunk adds its terms, or null. `clear` must come first.
-  T* operator[](Index chunk) const {
-    if (!result_) return nullptr;
-    return chunks_.per_problem > 1 ? partial_[chunk] : result_ + chunk * width_;
-  }
+  T* scale(Index chunk) const { return part(0, chunk); }
+  T* bias(Index chunk) const { return part(1, chunk); }
 
   void clear(Index chunk, Index first, Index n) const {
-    if (result_) std::fill_n((*this)[chunk] + first, n, 0);
+    for (T* const grad : {scale(chunk), bias(chunk)}) {
+      if (grad) std::fill_n(grad + first, n, 0);
+    }
   }
 
-  // How many tasks add up the chunks afterwards.
-  Index spans() const {
-    return chunks_.per_problem > 1 ? chunks_.problems * spans_per_problem() : 0;
-  }
-
-  void add_up(Index span) const {
-    if (!result_) return;
-    const Index problem = span / spans_per_problem(), first = span % spans_per_problem() * kSpan;
+  // The phase that follows the chunks. Each task adds up one span of one problem's gradient.
+  Phase adding_up() const { return Phase(2 * chunks_.problems * spans_, *this); }
+  void operator()(Index task, Index) const {
+    const Index which = task % 2, problem = task / 2 / spans_, first = task / 2 % spans_ * kSpan;
+    if (!results_[which]) return;
     const Index n = std::min(kSpan, width_ - first);
     double totals[kSpan] = {};
     for (Index i = 0; i < chunks_.per_problem; ++i) {
-      const T* const part = partial_[problem * chunks_.per_problem + i] + first;
-      for (Index j = 0; j < n; ++j) totals[j] += part[j];
+      const T* const terms = part(which, problem * chunks_.per_problem + i) + first;
+      for (Index j = 0; j < n; ++j) totals[j] += terms[j];
     }
-    std::copy_n(totals, n, result_ + problem * width_ + first);
+    std::copy_n(totals, n, results_[which] + problem * width_ + first);
   }
-
-  T* result() const { return result_; }
 
  private:
   static constexpr Index kSpan = 256;
 
-  Index spans_per_problem() const { return ceil_div(width_, kSpan); }
+  T* part(Index which, Index chunk) const {
+    if (!results_[which]) return nullptr;
+    return spans_ ? partial_[which * chunks_.count() + chunk] : results_[which] + chunk * width_;
+  }
 
   const Chunks chunks_;
   const Index width_;
-  T* const result_;
+  T* const results_[2];
+  const Index spans_;  // in a problem's gradient, or 0 if there is nothing to add up
   const Scratch<T> partial_;
-};
-
-template <class T>
-struct ParameterGrads {
-  ParameterGrads(const Call& call, const Chunks& chunks, Index width)
-      : scale(call, "dscale", chunks, width), bias(call, "dbias", chunks, width) {}
-
-  void clear(Index chunk, Index first, Index n) const {
-    scale.clear(chunk, first, n);
-    bias.clear(chunk, first, n);
-  }
-
-  // The phase that follows the chunks.
-  Phase adding_up() const { return Phase(scale.spans(), *this); }
-  void operator()(Index span, Index) const {
-    scale.add_up(span);
-    bias.add_up(span);
-  }
-
-  const ParameterGrad<T> scale, bias;
 };
 
 }  // namespace jaxnorm

@@ -15,12 +15,18 @@ struct Strip {
   Index offset, columns, width, inner;
   const T *scale, *bias;  // for each row
   const T *mean, *mask;   // these and the rest are for each column
-  T *rstd, *slope, *shift;
+  T *rstd, *mean_g, *mean_gh;
 
   template <class Cursor>
   Coefficients<T> coefficients(Cursor at, T scale, T bias) const {
-    return {at.load(mean),  at.load(rstd),  splat(scale),    splat(bias),
-            at.load(slope), at.load(shift), mask != nullptr, mask ? at.load(mask) : Vec<T>{}};
+    return {.mean = at.load(mean),
+            .rstd = at.load(rstd),
+            .scale = splat(scale),
+            .bias = splat(bias),
+            .mean_g = at.load(mean_g),
+            .mean_gh = at.load(mean_gh),
+            .has_padding = mask != nullptr,
+            .valid = mask ? at.load(mask) : Vec<T>{}};
   }
 };
 
@@ -37,22 +43,22 @@ HOT_LOOPS void map(const Strip<T>& given, const Body& given_body) {
   }
 }
 
-// Sums g into `shift` and g * h into `slope`, and adds to the parameters' gradients.
+// Sums g into `mean_g` and g * h into `mean_gh`, and adds to the parameters' gradients.
 template <class Sweeps, class T>
 HOT_LOOPS void sum_grads(const Sweeps& given_sweeps, const Strip<T>& given, Index begin, Index end,
                          T* dscale, T* dbias) {
   const Sweeps sweeps = given_sweeps;
   const Strip<T> s = given;
-  std::fill_n(s.shift, s.columns, 0);
-  std::fill_n(s.slope, s.columns, 0);
+  std::fill_n(s.mean_g, s.columns, 0);
+  std::fill_n(s.mean_gh, s.columns, 0);
   for (Index row = begin; row < end; ++row) {
     const Index i = s.offset + row * s.inner;
     const T scale = s.scale[row], bias = s.bias[row];
     const auto totals = sum_vectors<T, 2>(s.columns, [&](auto at, Vec<T>* totals) {
       const Coefficients<T> k = s.coefficients(at, scale, bias);
       const auto [dz, h] = sweeps.dz_and_h(at, i, k);
-      at.store(s.shift, k.offset + dz * scale);
-      at.store(s.slope, k.slope + dz * h * scale);
+      at.store(s.mean_g, k.mean_g + dz * scale);
+      at.store(s.mean_gh, k.mean_gh + dz * h * scale);
       totals[0] += dz * h;
       totals[1] += dz;
     });
@@ -64,26 +70,8 @@ HOT_LOOPS void sum_grads(const Sweeps& given_sweeps, const Strip<T>& given, Inde
 template <class T>
 class Columns {
  public:
-  explicit Columns(const Call& call)
-      : call_(call),
-        width_(call.sizes[2]),
-        inner_(call.sizes[3]),
-        columns_(call.values / width_),
-        strip_(std::min(
-            inner_, round_up(ceil_div(inner_, ceil_div(inner_, kLongestStrip)), kStripAlignment))),
-        strips_(ceil_div(inner_, strip_)),
-        chunks_(call.sizes[0], call.sizes[1] * strips_,
-                std::max({ceil_div(kValuesPerPartial, strip_),
-                          ceil_div(kValuesPerTask, width_ * strip_),
-                          call.sizes[1] * strips_ / kMostChunks})),
-        lines_(call.threads.count * kLaneArrays, strip_),
-        tables_(call.threads.count * 3, strip_),
-        sums_(call.threads.count * 2, strip_),
-        mask_(call.optional_input<T>("mask", columns_)),
-        scale_(call.parameter<T>("scale", call.sizes[0], width_)),
-        bias_(call.parameter<T>("bias", call.sizes[0], width_)) {
-    require((scale_.data && bias_.data) || call.operation == Operation::kMoments, "a parameter",
-            "is missing");
+  explicit Columns(const Call& call) : call_(call) {
+    require((scale_[0] && bias_[0]) || call.operation == kMoments, "a parameter", "is missing");
   }
 
   template <class Sweeps>
@@ -110,11 +98,11 @@ class Columns {
         set_rstd(strip, stored_.var + first);
         sums(worker).clear(strip.columns);
         for (Index row = 0; row < width_; row += kTermsPerSum) {
-          sum_grads(sweeps, strip, row, std::min(width_, row + kTermsPerSum), grads.scale[chunk],
-                    grads.bias[chunk]);
+          sum_grads(sweeps, strip, row, std::min(width_, row + kTermsPerSum), grads.scale(chunk),
+                    grads.bias(chunk));
           add_sums(strip, sums(worker));
         }
-        set_backflow(strip, sums(worker));
+        set_means(strip, sums(worker));
         if (sweeps.writes_dx()) map(strip, [sweeps](auto... place) { sweeps.write_dx(place...); });
       }
     };
@@ -138,9 +126,7 @@ class Columns {
                                         T* var) const {
     std::copy_n(moments.first, strip.columns, mean);
     std::copy_n(moments.second, strip.columns, var);
-    for (Index i = 0; strip.mask && i < strip.columns; ++i) {
-      if (strip.mask[i] == 0) mean[i] = 0, var[i] = 1;
-    }
+    if (strip.mask) fill_empty(mean, var, strip.columns, [&](Index i) { return strip.mask[i]; });
     set_rstd(strip, var);
   }
 
@@ -151,36 +137,39 @@ class Columns {
   }
 
   [[gnu::noinline]] static void add_sums(const Strip<T>& strip, Sums sums) {
-    for (Index i = 0; i < strip.columns; ++i) sums.first[i] += strip.shift[i];
-    for (Index i = 0; i < strip.columns; ++i) sums.second[i] += strip.slope[i];
+    for (Index i = 0; i < strip.columns; ++i) sums.first[i] += strip.mean_g[i];
+    for (Index i = 0; i < strip.columns; ++i) sums.second[i] += strip.mean_gh[i];
   }
 
-  [[gnu::noinline]] void set_backflow(const Strip<T>& strip, Sums sums) const {
-    const double factor = -1.0 / width_, g_factor = call_.norm.center ? factor : 0;
-    for (Index i = 0; i < strip.columns; ++i) {
-      strip.shift[i] = sums.first[i] * g_factor * strip.rstd[i];
-      strip.slope[i] = sums.second[i] * factor * strip.rstd[i];
-    }
+  [[gnu::noinline]] void set_means(const Strip<T>& strip, Sums sums) const {
+    const double share = 1.0 / width_, g_share = call_.norm.center ? share : 0;
+    for (Index i = 0; i < strip.columns; ++i) strip.mean_g[i] = sums.first[i] * g_share;
+    for (Index i = 0; i < strip.columns; ++i) strip.mean_gh[i] = sums.second[i] * share;
   }
 
   const Call& call_;
-  const Index width_, inner_, columns_, strip_, strips_;
-  const Chunks chunks_;
-  const Scratch<T> lines_, tables_;
-  const Scratch<double> sums_;
-  const T* const mask_;  // 1 or 0 for each column
-  const Parameter<T> scale_, bias_;
-  const StoredMoments<T> stored_ = call_.moments<T>(columns_);
+  const Index width_ = call_.sizes[2], inner_ = call_.sizes[3], columns_ = call_.values / width_;
+  const Index strip_ = even_strip(inner_, kLongestStrip, kStripAlignment);
+  const Index strips_ = ceil_div(inner_, strip_), items_ = call_.sizes[1] * strips_;
+  const Chunks chunks_{call_.sizes[0], items_,
+                       std::max({ceil_div(kValuesPerPartial, strip_),
+                                 ceil_div(kValuesPerTask, width_* strip_), items_ / kMostChunks})};
+  const Scratch<T> lines_{call_.threads.count * kLaneArrays, strip_};
+  const Scratch<T> tables_{call_.threads.count * 3, strip_};
+  const Scratch<double> sums_{call_.threads.count * 2, strip_};
+  const T* const mask_ = call_.optional_input<T>("mask", columns_);  // 1 or 0 for each column
+  const Parameter<T> scale_{call_, "scale", width_}, bias_{call_, "bias", width_};
+  const StoredMoments<T> stored_{call_, columns_};
 };
 
 }  // namespace
 
 void run_columns(const Call& call) {
-  call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments});
+  call.require_operation({kForward, kBackward, kMoments});
   const Index inner = call.sizes[3];
   with_sweeps(call, inner, 2 * inner, [&](auto sweeps) {
     const Columns<typename decltype(sweeps)::T> columns(call);
-    call.operation == Operation::kBackward ? columns.backward(sweeps) : columns.forward(sweeps);
+    call.operation == kBackward ? columns.backward(sweeps) : columns.forward(sweeps);
   });
 }
 

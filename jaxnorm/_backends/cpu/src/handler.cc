@@ -17,15 +17,6 @@ constexpr Index kValuesPerThread = 1 << 15;
 template <class T>
 using Named = std::pair<Name, T>;
 
-constexpr Named<Operation> kOperations[] = {{"forward", Operation::kForward},
-                                            {"backward", Operation::kBackward},
-                                            {"measuring_backward", Operation::kMeasuringBackward},
-                                            {"moments", Operation::kMoments},
-                                            {"apply", Operation::kApply},
-                                            {"sums", Operation::kSums},
-                                            {"input_grad", Operation::kInputGrad},
-                                            {"lrn_forward", Operation::kLrnForward},
-                                            {"lrn_backward", Operation::kLrnBackward}};
 constexpr Named<Activation> kActivations[] = {
     {"none", Activation::kNone}, {"relu", Activation::kRelu}, {"silu", Activation::kSilu}};
 constexpr Named<EpsilonRule> kEpsilonRules[] = {{"max", EpsilonRule::kMax},
@@ -95,7 +86,7 @@ void set_sizes(Call& call, ffi::Span<const int64_t> sizes, size_t rank) {
 }
 
 void set_options(Call& call, Attributes& attributes) {
-  if (call.operation == Operation::kLrnForward || call.operation == Operation::kLrnBackward) {
+  if (call.operation == kLrnForward || call.operation == kLrnBackward) {
     call.window = {attributes.take<int64_t>("before"), attributes.take<int64_t>("after"),
                    attributes.take<double>("k"), attributes.take<double>("alpha"),
                    attributes.take<double>("beta")};
@@ -112,7 +103,7 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
           "is another than the kernels'; compile the program again with this jaxnorm");
   const Kernel kernel = attributes.choose("kernel", kKernels);
   Call call{};
-  call.operation = attributes.choose("operation", kOperations);
+  call.operation = attributes.take<std::string_view>("operation");
   add_buffers(call, args, results, attributes.take<std::string_view>("buffers"));
   set_sizes(call, attributes.take<ffi::Span<const int64_t>>("sizes"), kernel.rank);
   set_options(call, attributes);

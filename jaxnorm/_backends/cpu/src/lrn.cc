@@ -9,14 +9,13 @@
 //
 // Where u is extreme, its powers leave the working type's range although the results do not.
 // Such a block is computed again, slowly, in a wider type.
-#include "call.h"
+#include "chunks.h"
 #include "elementary.h"
 #include "loops.h"
 
 namespace jaxnorm {
 namespace {
 
-constexpr Index kValuesPerTask = 1 << 14;
 constexpr Index kLongestStrip = 1024;  // so that the rings stay in the first-level cache
 constexpr Index kLookahead = 1024;
 
@@ -26,24 +25,19 @@ struct Block {
 };
 
 struct Geometry {
-  Geometry(const Call& call, Index lanes)
-      : outer(call.sizes[0]),
-        channels(call.sizes[1]),
-        inner(call.sizes[2]),
-        before(checked_reach(call.window.before)),
-        after(checked_reach(call.window.after)),
-        last(inner == 1),
-        line(last ? channels
-                  : std::min(inner,
-                             round_up(ceil_div(inner, ceil_div(inner, kLongestStrip)), 2 * lanes))),
-        stride(last ? channels : inner),
-        lines(last ? ceil_div(kValuesPerTask, line) : channels),
-        blocks(last ? ceil_div(outer, lines) : outer * ceil_div(inner, line)),
-        margin(last ? round_up(std::max(before, after), lanes) : 0),
-        pitch(round_up(line, lanes) + margin),
-        lag(last ? 1 : std::max(before, after)) {  // with channels last, to let the stores settle
-    while (ring <= 2 * lag) ring *= 2;
-  }
+  const Call& call;
+  const Index lanes, outer = call.sizes[0], channels = call.sizes[1], inner = call.sizes[2];
+  const Index before = checked_reach(call.window.before), after = checked_reach(call.window.after);
+  const bool last = inner == 1;
+  // In x.
+  const Index line = last ? channels : even_strip(inner, kLongestStrip, 2 * lanes);
+  const Index stride = last ? channels : inner;
+  const Index lines = last ? ceil_div(kValuesPerTask, line) : channels;
+  const Index blocks = last ? ceil_div(outer, lines) : outer * ceil_div(inner, line);
+  // In a ring, whose length is a power of two. With channels last, the lag lets the stores settle.
+  const Index margin = last ? round_up(std::max(before, after), lanes) : 0;
+  const Index pitch = round_up(line, lanes) + margin, lag = last ? 1 : std::max(before, after);
+  const Index ring = Index(1) << (lag ? std::ilogb(lag) + 2 : 0);
 
   Index checked_reach(Index reach) const {
     require(reach >= 0 && reach < channels, "the window", "does not fit the channels");
@@ -65,11 +59,6 @@ struct Geometry {
     if (Last) return place(i) + distance;
     return i + distance >= 0 && i + distance < channels ? place(i + distance) : ring * pitch;
   }
-
-  Index outer, channels, inner, before, after;
-  bool last;
-  Index line, stride, lines, blocks;  // in x
-  Index margin, pitch, lag, ring = 1;
 };
 
 template <class Stored, bool Last>
@@ -85,18 +74,17 @@ struct Pipeline {
     V low = splat(T(1)), high = splat(T(1));
   };
 
-  Pipeline(const Call& call, const Geometry& geometry)
-      : g(geometry),
-        k(call.window.k),
-        alpha(call.window.alpha),
-        beta(call.window.beta),
-        highest_u(std::exp2(kSafeBits / (std::abs(beta) + 1))),
-        x(call.input<Stored>("x", call.values)),
-        dy(call.operation == Operation::kLrnBackward ? call.input<Stored>("dy", call.values)
-                                                     : nullptr),
-        result(call.sink<Stored>(dy ? "dx" : "y", g.stride)) {}
+  const Call& call;
+  const Geometry g;
+  const T k = call.window.k, alpha = call.window.alpha, beta = call.window.beta;
+  const T highest_u = std::exp2(kSafeBits / (std::abs(beta) + 1));
+  const Stored* const x = call.input<Stored>("x", call.values);
+  const Stored* const dy =
+      call.operation == kLrnBackward ? call.input<Stored>("dy", call.values) : nullptr;
+  const Sink<Stored> result = call.sink<Stored>(dy ? "dx" : "y", g.stride);
 
-  void run(const Threads& threads) const {
+  void run() const {
+    const Threads& threads = call.threads;
     const Index per_task = ceil_div(kValuesPerTask, g.lines * g.line),
                 tasks = ceil_div(g.blocks, per_task);
     const Scratch<T> scratch(threads.workers(tasks), kRings * g.ring_length());
@@ -231,22 +219,17 @@ struct Pipeline {
       use(at, sum);
     });
   }
-
-  Geometry g;
-  T k, alpha, beta, highest_u;
-  const Stored *x, *dy;
-  Sink<Stored> result;
 };
 
 }  // namespace
 
 void run_lrn(const Call& call) {
-  call.require_operation({Operation::kLrnForward, Operation::kLrnBackward});
+  call.require_operation({kLrnForward, kLrnBackward});
   call.with_types([&](auto x, auto) {
     using Stored = decltype(x);
-    const Geometry geometry(call, kLanes<Wide<Stored>>);
-    geometry.last ? Pipeline<Stored, true>(call, geometry).run(call.threads)
-                  : Pipeline<Stored, false>(call, geometry).run(call.threads);
+    const Geometry geometry{call, kLanes<Wide<Stored>>};
+    geometry.last ? Pipeline<Stored, true>{call, geometry}.run()
+                  : Pipeline<Stored, false>{call, geometry}.run();
   });
 }
 

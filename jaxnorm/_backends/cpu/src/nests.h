@@ -15,7 +15,7 @@
 namespace jaxnorm {
 
 // An array for each coefficient, with a value for each channel.
-enum Coefficient { kMean, kRstd, kScale, kBias, kSlope, kOffset, kCoefficients };
+enum Coefficient { kMean, kRstd, kScale, kBias, kMeanG, kMeanGh, kCoefficients };
 template <class T>
 using Table = std::array<T*, kCoefficients>;
 
@@ -40,8 +40,13 @@ struct Tile {
 template <int N, class T, class Load>
 Coefficients<T> coefficients(const Table<T>& table, bool has_padding, Load load) {
   const auto get = [&](int i) { return i < N ? load(table[i]) : Vec<T>{}; };
-  return {get(kMean),  get(kRstd),   get(kScale), get(kBias),
-          get(kSlope), get(kOffset), has_padding, Vec<T>{}};
+  return {.mean = get(kMean),
+          .rstd = get(kRstd),
+          .scale = get(kScale),
+          .bias = get(kBias),
+          .mean_g = get(kMeanG),
+          .mean_gh = get(kMeanGh),
+          .has_padding = has_padding};
 }
 
 // For channels-first arrays.
@@ -210,10 +215,10 @@ template <class T>
 // pilot lies within sqrt(32) deviations of the mean whatever the data, so at most 5 bits cancel.
 constexpr Index kPilotShare = 32;
 
-// Writes each channel's mean and variance to `moments`, and returns the count. `pilot` is scratch.
+// Writes each channel's mean and variance to `moments`. `pilot` is scratch.
 template <class Nest, class In, class T>
-double measure_tile(const Nest& nest, Tile<T> tile, const In* x, Index ahead, bool center, T* pilot,
-                    Sums moments) {
+void measure_tile(const Nest& nest, Tile<T> tile, const In* x, Index ahead, bool center, T* pilot,
+                  Sums moments) {
   const auto sum_about_pilot = [&](Tile<T> part) {
     moments.clear(part.channels);
     nest.template reduce<1>(part, {pilot}, moments, [x, ahead](auto at, Index i, auto k) {
@@ -245,7 +250,6 @@ double measure_tile(const Nest& nest, Tile<T> tile, const In* x, Index ahead, bo
     moments.first[c] = channel.mean;
     moments.second[c] = channel.var;
   }
-  return count;
 }
 
 }  // namespace jaxnorm

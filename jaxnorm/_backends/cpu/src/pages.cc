@@ -1,4 +1,6 @@
-#include "pages.h"
+// By default glibc maps XLA's large buffers afresh in every step. The fault on each page's first
+// write then costs several times what a kernel's arithmetic does.
+#include "call.h"
 
 #ifdef __linux__
 #include <sys/mman.h>

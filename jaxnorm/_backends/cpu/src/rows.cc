@@ -52,12 +52,10 @@ HOT_LOOPS Terms<T> sum_about(const In* x, Index width, Index count, Index n, con
   return {Center ? add_lanes_of_each(sums, count) : Vec<T>{}, add_lanes_of_each(squares, count)};
 }
 
-// The moments of `count` rows. One sweep is taken about each row's first value, its pilot, and
-// where that was far out, one more about the mean.
-template <class In, class T = Wide<In>>
-[[gnu::noinline]] Moments<Vec<T>> measure(const In* x, Index width, Index count, bool center,
-                                          const T* mask) {
-  using V = Vec<T>;
+// The moments of `count` rows. A sample for the pilot would cost a narrow row a tenth of its time.
+// So the pilot is the first value, and where that was far out, a second sweep is about the mean.
+template <class In, class T = Wide<In>, class V = Vec<T>>
+[[gnu::noinline]] Moments<V> measure(const In* x, Index width, Index count, bool center) {
   T pilots[kLanes<T>] = {};
   for (Index r = 0; center && r < count; ++r) pilots[r] = load_one(x + r * width);
   for (bool is_last = !center;; is_last = true) {
@@ -65,18 +63,11 @@ template <class In, class T = Wide<In>>
       return center ? sum_about<true>(x + first, width, count, n, pilots)
                     : sum_about<false>(x + first, width, count, n, pilots);
     });
-    Moments<V> moments(read<V>(pilots), sum, squares, T(1) / width);
-    const auto is_far = moments.shift * moments.shift > T(kFarPilot) * moments.var;
-    if (!is_last && isa::any(is_far)) {
-      write(pilots, is_far ? moments.mean : read<V>(pilots));
-      continue;
-    }
-    if (mask) {
-      const auto is_valid = Tail<T>{0, count}.load(mask) != 0;
-      moments.mean = is_valid ? moments.mean : V{};
-      moments.var = is_valid ? moments.var : splat(T(1));
-    }
-    return moments;
+    const Moments<V> moments(read<V>(pilots), sum, squares, T(1) / width);
+    const V gap = sum * (T(1) / width);
+    const auto is_far = gap * gap > T(kFarPilot) * moments.var;
+    if (is_last || !isa::any(is_far)) return moments;
+    write(pilots, is_far ? moments.mean : read<V>(pilots));
   }
 }
 
@@ -93,7 +84,7 @@ HOT_LOOPS void add(const In* x, const Addend* residual, In* total, Index n) {
 
 Index rows_per_block(const Call& call) {
   const Index lanes = call.get("x").dtype == Dtype::kFloat64 ? kLanes<double> : kLanes<float>;
-  const Index least = call.operation == Operation::kBackward ? 2 : 1;
+  const Index least = call.operation == kBackward ? 2 : 1;
   return std::clamp<Index>(kValuesPerBlock / call.sizes[3] / 2 * 2, least, lanes);
 }
 
@@ -104,65 +95,51 @@ class Rows {
   using V = Vec<T>;
 
  public:
-  Rows(const Call& call, Sweeps sweeps)
-      : call_(call),
-        sweeps_(sweeps),
-        problems_(call.sizes[0]),
-        lines_(call.sizes[1]),
-        groups_(call.sizes[2]),
-        width_(call.sizes[3]),
-        rows_(problems_ * lines_ * groups_),
-        block_rows_(rows_per_block(call)),
-        mask_(call.optional_input<T>("mask", rows_)),
-        scale_(call.parameter<T>("scale", problems_, groups_ * width_)),
-        bias_(call.parameter<T>("bias", problems_, groups_ * width_)) {}
+  Rows(const Call& call, Sweeps sweeps) : call_(call), sweeps_(sweeps) {}
 
   void forward() {
     const In* const x = sweeps_.x;
-    const In* residual = nullptr;
-    const BFloat16* narrow_residual = nullptr;
     In* const total = call_.has("residual") ? call_.result<In>("total", call_.values) : nullptr;
-    if (total) {
-      sweeps_.x = total;
-      if (std::is_same_v<In, float> && call_.get("residual").dtype == Dtype::kBFloat16) {
-        narrow_residual = call_.input<BFloat16>("residual", call_.values);
-      } else {
-        residual = call_.input<In>("residual", call_.values);
-      }
-    }
+    const bool is_narrow =
+        total && std::is_same_v<In, float> && call_.get("residual").dtype == Dtype::kBFloat16;
+    const auto* narrow = is_narrow ? call_.input<BFloat16>("residual", call_.values) : nullptr;
+    const In* residual = is_narrow ? nullptr : call_.optional_input<In>("residual", call_.values);
+    if (total) sweeps_.x = total;
     // Whole blocks, if they fit in a task.
-    const Chunks chunks(problems_, lines_,
-                        round_up(ceil_div(kValuesPerTask, groups_ * width_), block_rows_));
+    const Chunks chunks{problems_, lines_, round_up(ceil_div(kValuesPerTask, line_), block_rows_)};
     call_.threads.run(chunks.count(), [&](Index chunk, Index) {
       for_blocks(chunks, chunk, [&](const Block& block) {
         const Index i = block.first * width_, n = block.count * width_;
         if (residual) add(x + i, residual + i, total + i, n);
         if constexpr (std::is_same_v<In, float>) {
-          if (narrow_residual) add(x + i, narrow_residual + i, total + i, n);
+          if (narrow) add(x + i, narrow + i, total + i, n);
         }
-        const Moments<V> moments =
-            measure(sweeps_.x + i, width_, block.count, call_.norm.center, block.mask);
-        Tail<T>{block.first, block.count}.store(stored_.mean, moments.mean);
-        Tail<T>{block.first, block.count}.store(stored_.var, moments.var);
-        const V rstd = inverse_divisor(moments.var, call_.norm);
-        if (sweeps_.writes_y()) write_y(sweeps_, block, {moments.mean, V{}, rstd, V{}, V{}});
+        const Moments<V> moments = measure(sweeps_.x + i, width_, block.count, call_.norm.center);
+        Statistics rows{.mean = moments.mean, .var = moments.var};
+        if (block.mask) {
+          fill_empty(reinterpret_cast<T*>(&rows.mean), reinterpret_cast<T*>(&rows.var), block.count,
+                     [&](Index r) { return block.mask[r]; });
+        }
+        Tail<T>{block.first, block.count}.store(stored_.mean, rows.mean);
+        Tail<T>{block.first, block.count}.store(stored_.var, rows.var);
+        rows.rstd = inverse_divisor(rows.var, call_.norm);
+        if (sweeps_.writes_y()) write_y(sweeps_, block, rows);
       });
     });
   }
 
   void backward() {
-    const Index line = groups_ * width_;
-    const Chunks chunks = chunks_of_lines(problems_, lines_, line);
-    const ParameterGrads<T> grads(call_, chunks, line);
+    const Chunks chunks = chunks_of_lines(problems_, lines_, line_);
+    const ParameterGrads<T> grads(call_, chunks, line_);
     if (chunks.count() == 1 && groups_ == 1 && width_ >= kLeastSharedRow) {
       return backward_in_strips(grads);
     }
     const auto run_chunk = [&](Index chunk, Index) {
-      grads.clear(chunk, 0, line);
+      grads.clear(chunk, 0, line_);
       for_blocks(chunks, chunk, [&](const Block& block) {
         Statistics rows = statistics_of(block);
         finish(block, rows, [&](Index first, Index n) {
-          return sum_grads(sweeps_, block, rows, {first, n, grads.scale[chunk], grads.bias[chunk]});
+          return sum_grads(sweeps_, block, rows, {first, n, grads.scale(chunk), grads.bias(chunk)});
         });
       });
     };
@@ -172,7 +149,7 @@ class Rows {
  private:
   // These have a lane for each row of a block.
   struct Statistics {
-    V mean, var, rstd, slope, offset;
+    V mean{}, var{}, rstd{}, mean_g{}, mean_gh{};
   };
 
   // Neighbouring rows of one problem.
@@ -184,8 +161,11 @@ class Rows {
     Index next(Index column) const { return column + width == line ? 0 : column + width; }
 
     Coefficients<T> row(const Statistics& s, Index r) const {
-      return {splat(s.mean[r]),   splat(s.rstd[r]),     V{}, V{}, splat(s.slope[r]),
-              splat(s.offset[r]), mask && mask[r] == 0, V{}};
+      return {.mean = splat(s.mean[r]),
+              .rstd = splat(s.rstd[r]),
+              .mean_g = splat(s.mean_g[r]),
+              .mean_gh = splat(s.mean_gh[r]),
+              .has_padding = mask && mask[r] == 0};
     }
 
     template <class Cursor>
@@ -203,14 +183,10 @@ class Rows {
   };
 
   Block block_at(Index problem, Index first, Index end) const {
-    return {first,
-            std::min(block_rows_, end - first),
-            width_,
-            groups_ == 1 ? 0 : first % groups_ * width_,
-            groups_ * width_,
-            scale_[problem],
-            bias_[problem],
-            mask_ ? mask_ + first : nullptr};
+    const Index count = std::min(block_rows_, end - first);
+    const Index column = groups_ == 1 ? 0 : first % groups_ * width_;
+    const T* const mask = mask_ ? mask_ + first : nullptr;
+    return {first, count, width_, column, line_, scale_[problem], bias_[problem], mask};
   }
 
   template <class Visit>
@@ -224,16 +200,16 @@ class Rows {
   Statistics statistics_of(const Block& block) const {
     const Tail<T> at{block.first, block.count};
     const V var = at.load(stored_.var);
-    return {at.load(stored_.mean), var, inverse_divisor(var, call_.norm), V{}, V{}};
+    return {.mean = at.load(stored_.mean), .var = var, .rstd = inverse_divisor(var, call_.norm)};
   }
 
   // Writes dx. sum(first, n) gives each row's sums of g and g * h over a strip.
   template <class Sum>
   void finish(const Block& block, Statistics& rows, Sum sum) const {
     const auto [g, gh] = over_strips<T>(width_, sum);
-    const T share = T(-1) / width_;
-    rows.slope = through_divisor(gh * share, rows.var, call_.norm) * rows.rstd;
-    rows.offset = call_.norm.center ? g * share * rows.rstd : V{};
+    const T share = T(1) / width_;
+    rows.mean_gh = through_divisor(gh * share, rows.var, call_.norm);
+    rows.mean_g = call_.norm.center ? g * share : V{};
     if (sweeps_.writes_dx()) write_dx(sweeps_, block, rows);
   }
 
@@ -242,8 +218,8 @@ class Rows {
     const Index strips = ceil_div(width_, kStrip), blocks = ceil_div(rows_, block_rows_);
     const Scratch<Terms<T>> sums(blocks, strips);
     const auto sum_strip = [&](Index i, Index) {
-      const Strip strip{i * kStrip, std::min(kStrip, width_ - i * kStrip), grads.scale[0],
-                        grads.bias[0]};
+      const Strip strip{i * kStrip, std::min(kStrip, width_ - i * kStrip), grads.scale(0),
+                        grads.bias(0)};
       grads.clear(0, strip.first, strip.count);
       for (Index b = 0; b < blocks; ++b) {
         const Block block = block_at(0, b * block_rows_, rows_);
@@ -326,17 +302,19 @@ class Rows {
 
   const Call& call_;
   Sweeps sweeps_;
-  const Index problems_, lines_, groups_, width_, rows_, block_rows_;
-  const T* const mask_;  // 1 or 0 for each row
-  const Parameter<T> scale_, bias_;
-  const StoredMoments<T> stored_ = call_.moments<T>(rows_);
+  const Index problems_ = call_.sizes[0], lines_ = call_.sizes[1], groups_ = call_.sizes[2];
+  const Index width_ = call_.sizes[3], line_ = groups_ * width_, rows_ = call_.values / width_;
+  const Index block_rows_ = rows_per_block(call_);
+  const T* const mask_ = call_.optional_input<T>("mask", rows_);  // 1 or 0 for each row
+  const Parameter<T> scale_{call_, "scale", line_}, bias_{call_, "bias", line_};
+  const StoredMoments<T> stored_{call_, rows_};
 };
 
 }  // namespace
 
 void run_rows(const Call& call) {
-  call.require_operation({Operation::kForward, Operation::kBackward, Operation::kMoments});
-  require(call.has("scale") || call.operation == Operation::kMoments, "scale", "is missing");
+  call.require_operation({kForward, kBackward, kMoments});
+  require(call.has("scale") || call.operation == kMoments, "scale", "is missing");
   if (call.sizes[2] > 1 && call.sizes[3] <= kNarrow && call.norm.center && !call.has("mask") &&
       !call.has("residual") && call.norm.epsilon_rule == EpsilonRule::kInside) {
     return run_narrow(call);
@@ -345,7 +323,7 @@ void run_rows(const Call& call) {
               ahead = std::max(rows_per_block(call) * width, kLeastLookahead);
   with_sweeps<Kind::kRms>(call, width, ahead, [&](auto sweeps) {
     Rows rows(call, sweeps);
-    call.operation == Operation::kBackward ? rows.backward() : rows.forward();
+    call.operation == kBackward ? rows.backward() : rows.forward();
   });
 }
 

@@ -1,7 +1,7 @@
 // Working memory. XLA cannot see it, so each kernel keeps it small beside its input.
 #pragma once
 
-#include <new>
+#include <memory>
 
 #include "simd.h"
 
@@ -11,21 +11,18 @@ namespace jaxnorm {
 template <class T>
 class Scratch {
  public:
-  Scratch(Index arrays, Index length) : stride_(round_up(length, ceil_div(kCacheLine, sizeof(T)))) {
-    if (arrays == 0) return;
-    // Aligned by hand, because an aligned `new` costs a small call more than its arithmetic does.
-    memory_ = operator new(arrays * stride_ * sizeof(T) + kCacheLine);
-    data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(memory_), kCacheLine));
-  }
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(memory_); }
+  // Aligned by hand, because an aligned `new` costs a small call more than its arithmetic does.
+  Scratch(Index arrays, Index length)
+      : stride_(round_up(length, ceil_div(kCacheLine, sizeof(T)))),
+        memory_(arrays ? new char[arrays * stride_ * sizeof(T) + kCacheLine] : nullptr),
+        data_(reinterpret_cast<T*>(round_up(intptr_t(memory_.get()), kCacheLine))) {}
 
   T* operator[](Index array) const { return data_ + array * stride_; }
 
  private:
   Index stride_;
-  void* memory_ = nullptr;
-  T* data_ = nullptr;
+  std::unique_ptr<char[]> memory_;
+  T* data_;
 };
 
 }  // namespace jaxnorm

@@ -11,13 +11,22 @@ namespace jaxnorm {
 template <class V>
 struct Moments {
   template <class T>
-  Moments(V pilot, V sum, V squares, T inverse_n)
-      : shift(sum * inverse_n), mean(pilot + shift), var(squares * inverse_n - shift * shift) {
-    var = var < 0 ? V{} : var;  // keeps NaN
+  Moments(V pilot, V sum, V squares, T inverse_n) {
+    const V shift = sum * inverse_n, spread = squares * inverse_n - shift * shift;
+    mean = pilot + shift;
+    var = spread < 0 ? V{} : spread;  // keeps NaN
   }
 
-  V shift, mean, var;
+  V mean, var;
 };
+
+// Gives the mean 0 and the variance 1 to each of n statistics whose `count` of values is 0.
+template <class T, class Count>
+void fill_empty(T* mean, T* var, Index n, Count count) {
+  for (Index i = 0; i < n; ++i) {
+    if (count(i) == 0) mean[i] = 0, var[i] = 1;
+  }
+}
 
 // NaN where the variance overflowed, or is so small that flushed squares could have changed it.
 // A number there would make plausible outputs.

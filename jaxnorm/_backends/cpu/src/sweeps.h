@@ -17,10 +17,10 @@ namespace jaxnorm {
 // What goes with a vector of x. Each is a vector of its own, or one value in every lane.
 template <class T>
 struct Coefficients {
-  Vec<T> mean, rstd, scale, bias;
-  Vec<T> slope, offset;  // -rstd * mean(g * h) and -rstd * mean(g)
-  bool has_padding;
-  Vec<T> valid;  // if so: 1 for values that count, and 0 for padding
+  Vec<T> mean{}, rstd{}, scale{}, bias{};
+  Vec<T> mean_g{}, mean_gh{};
+  bool has_padding = false;
+  Vec<T> valid{};  // if so: 1 for values that count, and 0 for padding
 };
 
 template <class T>
@@ -52,19 +52,19 @@ class Sweeps {
   // time are multiples of `run`.
   Sweeps(const Call& call, Index run, Index ahead)
       : x(call.input<In>("x", call.values)), ahead(ahead), activation_(call.norm.activation) {
-    const Operation op = call.operation;
-    if (op == Operation::kMoments) return;
-    skip_ = call.optional_input<Out>("skip", call.values);
-    if (op == Operation::kForward || op == Operation::kApply) {
+    const Name& op = call.operation;
+    if (op == kMoments) return;
+    if (kIsAny) skip_ = call.optional_input<Out>("skip", call.values);
+    if (op == kForward || op == kApply) {
       y_ = call.sink<Out>("y", run);
       return;
     }
     dy_ = call.input<Out>("dy", call.values);
-    if (op != Operation::kInputGrad) dskip_ = call.optional_result<Out>("dskip", call.values);
-    if (op != Operation::kSums) dx_ = call.optional_sink<In>("dx", run);
+    if (kIsAny && op != kInputGrad) dskip_ = call.optional_result<Out>("dskip", call.values);
+    if (op != kSums && call.has("dx")) dx_ = call.sink<In>("dx", run);
     if (static_cast<const void*>(dx_.data) == dy_) dx_.streams = false;  // it has just been read
     if (dx_.data) dtotal_ = call.optional_input<In>("dtotal", call.values);
-    if (op == Operation::kBackward) plan_to_keep_dz();
+    if (op == kBackward) plan_to_keep_dz();
   }
 
   bool writes_y() const { return y_.data; }
@@ -94,11 +94,11 @@ class Sweeps {
     at.prefetch(x + i, ahead);
     if (Prefetch == Prefetching::kBoth) at.prefetch(dy_ + i, ahead);
     const V d = centred(at, i, k);
-    V flow = d * k.rstd * k.slope;  // through the statistics
-    if (!kIsRms) flow += k.offset;
+    V flow = d * k.rstd * (k.rstd * k.mean_gh);  // through the statistics
+    if (!kIsRms) flow += k.rstd * k.mean_g;
     if (kIsAny && SELDOM(k.has_padding)) flow = k.valid != 0 ? flow : V{};
     const V dz = kIsAny && SELDOM(keeps_dz_) ? at.load(dskip_ + i) : this->dz(at, i, k, d);
-    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) + flow);
+    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) - flow);
     if (SELDOM(dtotal_)) dx += at.load(dtotal_ + i);
     at.store(dx_ + i, dx, ahead);
   }
@@ -168,7 +168,8 @@ class Sweeps {
   bool keeps_dz_ = false;
 };
 
-// Calls body(sweeps) with the sweeps that are compiled for this call.
+// Calls body(sweeps) with the sweeps that are compiled for this call. Only those of `kAny` take the
+// further operands, so one that is forgotten here is left unused, and the call fails.
 template <Kind Leanest = Kind::kPlain, class Body>
 void with_sweeps(const Call& call, Index run, Index ahead, Body body) {
   const bool is_plain = call.norm.activation == Activation::kNone && !call.has("mask") &&

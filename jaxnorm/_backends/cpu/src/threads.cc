@@ -42,13 +42,12 @@ class Team : public std::enable_shared_from_this<Team> {
   // Each worker owns a run of tasks, so it meets the same data in every phase. When it is through
   // with those, it helps the others.
   Index take_share(size_t phase, Index owner, Index worker, bool& has_woken) {
-    const Phase& loop = phases_[phase];
     const Index begin = start(phase, owner), end = start(phase, owner + 1);
     Index done = 0;
     for (Index i; (i = claimed(phase, owner)++) < end - begin; ++done) {
       if (!has_woken) wake_helpers(phase, worker);
       has_woken = true;
-      loop(begin + i, worker);
+      phases_[phase].body(begin + i, worker);
     }
     return done;
   }
@@ -94,7 +93,7 @@ void Threads::run(std::initializer_list<Phase> phases) const {
   for (const Phase& phase : phases) most = std::max(most, phase.tasks);
   if (workers(most) <= 1) {
     for (const Phase& phase : phases) {
-      for (Index i = 0; i < phase.tasks; ++i) phase(i, 0);
+      for (Index i = 0; i < phase.tasks; ++i) phase.body(i, 0);
     }
     return isa::finish_streaming();
   }

@@ -11,23 +11,13 @@ namespace jaxnorm {
 
 // A loop that calls body(task, worker) for each task. It only borrows the body, which must not
 // throw.
-class Phase {
- public:
+struct Phase {
   Phase() = default;
-
   template <class Body>
-  Phase(Index tasks, const Body& body)
-      : tasks(tasks), body_(&body), call_([](const void* body, Index task, Index worker) {
-          (*static_cast<const Body*>(body))(task, worker);
-        }) {}
-
-  void operator()(Index task, Index worker) const { call_(body_, task, worker); }
+  Phase(Index tasks, const Body& body) : tasks(tasks), body(std::cref(body)) {}
 
   Index tasks = 0;
-
- private:
-  const void* body_ = nullptr;
-  void (*call_)(const void*, Index, Index) = nullptr;
+  std::function<void(Index, Index)> body;
 };
 
 struct Threads {

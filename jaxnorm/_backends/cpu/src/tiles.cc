@@ -1,67 +1,39 @@
-#include "tiles.h"
+// The channel kernel's sweeps over a tile, for each pair of dtypes and each nest.
+#include "tiling.h"
 
 namespace jaxnorm {
-namespace {
 
-template <class Sweeps, class T = typename Sweeps::T>
-class Typed final : public TileSweeps<T> {
- public:
-  Typed(const Call& call, Sweeps sweeps, const Tiling& tiling, const Scratch<T>& lines)
-      : sweeps_(sweeps), tiling_(tiling), lines_(lines), center_(call.norm.center) {}
-
-  double measure(Tile<T> tile, Table<T> table, Sums moments, Index worker) const override {
-    return with_nest(worker, [&](auto nest) {
-      return measure_tile(nest, tile, sweeps_.x, sweeps_.ahead, center_, table[kMean], moments);
-    });
-  }
-
-  void write_y(Tile<T> tile, Table<T> table, Index worker) const override {
-    const auto body = [s = sweeps_](auto... place) { s.write_y(place...); };
-    with_nest(worker, [&](auto nest) { nest.template map<kBias + 1>(tile, table, body); });
-  }
-
-  void sum_grads(Tile<T> tile, Table<T> table, Sums sums, Index worker) const override {
-    const auto body = [s = sweeps_](auto... place) { return s.dz_and_h(place...); };
-    with_nest(worker, [&](auto nest) { nest.template reduce<kBias + 1>(tile, table, sums, body); });
-  }
-
-  void write_dx(Tile<T> tile, Table<T> table, Index worker) const override {
-    const auto body = [s = sweeps_](auto... place) { s.write_dx(place...); };
-    with_nest(worker, [&](auto nest) { nest.template map<kCoefficients>(tile, table, body); });
-  }
-
- private:
-  template <class Body>
-  auto with_nest(Index worker, Body body) const {
-    const Index stride = tiling_.channels * tiling_.after;
-    if (!tiling_.by_lanes) return body(Planes<T, Sweeps::kPairs>{stride, tiling_.after});
-    return body(Lanes<T, Sweeps::kPairs>{stride, tiling_.after, tiling_.fold, tiling_.together,
-                                         lines_, worker});
-  }
-
-  const Sweeps sweeps_;
-  const Tiling& tiling_;
-  const Scratch<T>& lines_;
-  const bool center_;
-};
-
-}  // namespace
-
-template <class T>
-std::unique_ptr<TileSweeps<T>> make_tile_sweeps(const Call& call, const Tiling& tiling,
-                                                const Scratch<T>& lines) {
-  std::unique_ptr<TileSweeps<T>> made;
-  with_sweeps(call, tiling.common_run(), tiling.lookahead(), [&](auto sweeps) {
-    if constexpr (std::is_same_v<typename decltype(sweeps)::T, T>) {
-      made = std::make_unique<Typed<decltype(sweeps)>>(call, sweeps, tiling, lines);
-    }
-  });
-  return made;
+template <class Nest, class Sweeps, class T>
+static void sweep_tile(Sweep sweep, const Nest& nest, const Sweeps& s, bool center, Tile<T> tile,
+                       Table<T> table, Sums sums) {
+  const auto write_y = [s](auto... place) { s.write_y(place...); };
+  const auto dz_and_h = [s](auto... place) { return s.dz_and_h(place...); };
+  const auto write_dx = [s](auto... place) { s.write_dx(place...); };
+  if (sweep == Sweep::kMeasure) measure_tile(nest, tile, s.x, s.ahead, center, table[kMean], sums);
+  if (sweep == Sweep::kWriteY) nest.template map<kBias + 1>(tile, table, write_y);
+  if (sweep == Sweep::kSumGrads) nest.template reduce<kBias + 1>(tile, table, sums, dz_and_h);
+  if (sweep == Sweep::kWriteDx) nest.template map<kCoefficients>(tile, table, write_dx);
 }
 
-template std::unique_ptr<TileSweeps<float>> make_tile_sweeps(const Call&, const Tiling&,
-                                                             const Scratch<float>&);
-template std::unique_ptr<TileSweeps<double>> make_tile_sweeps(const Call&, const Tiling&,
-                                                              const Scratch<double>&);
+template <class T>
+TileSweeper<T> make_sweeper(const Call& call, const Tiling& t, const Scratch<T>& lines) {
+  TileSweeper<T> sweeper;
+  with_sweeps(call, t.common_run(), t.lookahead(), [&](auto sweeps) {
+    using S = decltype(sweeps);
+    if constexpr (std::is_same_v<typename S::T, T>) {
+      sweeper = [&call, &t, &lines, sweeps](Sweep sweep, Tile<T> tile, Table<T> table, Sums sums,
+                                            Index worker) {
+        const Planes<T, S::kPairs> planes{t.channels * t.after, t.after};
+        const Lanes<T, S::kPairs> lanes{planes.stride, t.after, t.fold, t.together, lines, worker};
+        t.by_lanes ? sweep_tile(sweep, lanes, sweeps, call.norm.center, tile, table, sums)
+                   : sweep_tile(sweep, planes, sweeps, call.norm.center, tile, table, sums);
+      };
+    }
+  });
+  return sweeper;
+}
+
+template TileSweeper<float> make_sweeper(const Call&, const Tiling&, const Scratch<float>&);
+template TileSweeper<double> make_sweeper(const Call&, const Tiling&, const Scratch<double>&);
 
 }  // namespace jaxnorm

@@ -34,26 +34,20 @@ struct Tiling {
   static constexpr Index kMostTiles = 64;    // in a unit
   static constexpr Index kLookahead = 1024;  // values to prefetch ahead
 
-  Tiling(const Call& call, Index vector_lanes)
-      : problems(call.sizes[0]),
-        outer(call.sizes[1]),
-        before(call.sizes[2]),
-        groups(call.sizes[3]),
-        width(call.sizes[4]),
-        after(call.sizes[5]),
-        channels(groups * width),
-        positions(before * after),
-        is_masked(call.has("mask")),
-        by_lanes(is_masked ? after == 1
-                           : after < (before >= kManyRows ? kShortPlane : vector_lanes)),
-        unit_groups(choose_unit_groups()),
-        unit_channels(unit_groups * width),
-        strips(ceil_div(groups, unit_groups)),
-        fold(choose_fold(vector_lanes)),
-        together(choose_together(call)),
-        tile_length(choose_tile_length()),
-        tiles(ceil_div(positions, tile_length)),
-        slabs(problems, outer, choose_slabs_per_task()) {}
+  const Call& call;
+  const Index vector_lanes;
+  const Index problems = call.sizes[0], outer = call.sizes[1], before = call.sizes[2];
+  const Index groups = call.sizes[3], width = call.sizes[4], after = call.sizes[5];
+  const Index channels = groups * width, positions = before * after;
+  const bool is_masked = call.has("mask");
+  const bool by_lanes =
+      is_masked ? after == 1 : after < (before >= kManyRows ? kShortPlane : vector_lanes);
+  const Index unit_groups = choose_unit_groups(), unit_channels = unit_groups * width;
+  const Index strips = ceil_div(groups, unit_groups), fold = choose_fold();
+  const Index together = choose_together(), tile_length = choose_tile_length();
+  const Index tiles = ceil_div(positions, tile_length);
+  // Those that one task takes, and whose parameter gradients it adds up.
+  const Chunks slabs{problems, outer, choose_slabs_per_task()};
 
   Unit unit(Index slab, Index strip) const {
     const Index group = strip * unit_groups, count = std::min(unit_groups, groups - group);
@@ -81,11 +75,6 @@ struct Tiling {
 
   Index statistics() const { return problems * outer * groups; }
 
-  const Index problems, outer, before, groups, width, after, channels, positions;
-  const bool is_masked, by_lanes;
-  const Index unit_groups, unit_channels, strips, fold, together, tile_length, tiles;
-  const Chunks slabs;  // that one task takes, and whose parameter gradients it adds up
-
  private:
   Index choose_unit_groups() const {
     const Index lanes = width * after;
@@ -98,7 +87,7 @@ struct Tiling {
     return std::min(groups, round_up(ceil_div(groups, strips), aligned));
   }
 
-  Index choose_fold(Index vector_lanes) const {
+  Index choose_fold() const {
     const Index lanes = channels * after;
     const bool fills_vectors = lanes >= (lanes % vector_lanes ? 2 * kNarrowRow : kNarrowRow);
     if (!by_lanes || is_masked || strips > 1 || fills_vectors) return 1;
@@ -109,7 +98,7 @@ struct Tiling {
 
   // Lines that are a multiple of half a page apart compete for a few sets of the first-level cache,
   // and evict what was prefetched for them. Main memory is fastest for steps of about 1 KB.
-  Index choose_together(const Call& call) const {
+  Index choose_together() const {
     const Index line = fold * channels * after * bytes_of(call.get("x").dtype);
     if (line % 2048 == 0 && call.values >= kValuesBeyondCache) return 2;
     return line <= (call.values < 4 * kValuesBeyondCache ? 512 : 128) ? 8 : 4;
@@ -129,5 +118,16 @@ struct Tiling {
                     kValuesPerTask / (unit_channels * positions));
   }
 };
+
+// The four sweeps over a tile are all of the channel kernel that depends on the dtypes. kMeasure
+// writes each channel's mean and variance to the sums, and overwrites the table. kSumGrads adds to
+// its sums of dz and of dz * h.
+enum class Sweep { kMeasure, kWriteY, kSumGrads, kWriteDx };
+template <class T>
+using TileSweeper = std::function<void(Sweep, Tile<T>, Table<T>, Sums, Index worker)>;
+
+// Takes the call's buffers of the size of x. `lines` is the scratch for `Lanes`.
+template <class T>
+TileSweeper<T> make_sweeper(const Call& call, const Tiling& tiling, const Scratch<T>& lines);
 
 }  // namespace jaxnorm
