@@ -1,15 +1,10 @@
 """What only the pickles of earlier releases need: each names the module of all that it holds."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jaxnorm._functional import batch, lengths, running_moments
-
-
-def run_recognized(*args: Any, **kwargs: Any) -> NoReturn:
-    """The adapter of a hand-written norm in a model that 0.3.0 patched. It runs its own code."""
-    raise AssertionError("`patch` never calls this adapter")
-
 
 _MOVED = {
     "_functional.fold": batch,
@@ -20,3 +15,29 @@ _MOVED = {
     "nnx._recognized": sys.modules[__name__],
 }
 sys.modules.update({f"jaxnorm.{old}": new for old, new in _MOVED.items()})
+
+
+def run_recognized(*args: Any, **kwargs: Any) -> NoReturn:
+    """The adapter of a hand-written norm in a patched model of format 3. It runs its own code."""
+    raise AssertionError("`patch` never calls this adapter")
+
+
+class LaterRunningOptions:
+    """Those that a pickled `RunningNorm` may lack."""
+
+    center: bool = True
+    nonfinite: Any = "value"
+
+
+class LaterSpectralOptions:
+    """Those that a pickled `SpectralNorm` may lack."""
+
+    feature_axes: Any = -1
+    order: Any = None
+
+
+def convert_tables(wrapper: Any, by_path: Callable[[Any], Any]) -> None:
+    """In format 2, an NNX wrapper's tables are dicts with tuples for keys."""
+    for name in ("scales", "batch_stats"):
+        if isinstance(table := vars(wrapper).get(name), dict):
+            vars(wrapper)[name] = by_path(table)

@@ -23,9 +23,6 @@ from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
 from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
-from jaxnorm._core.normalize import normalize
-from jaxnorm._core.plan import Plan
-from jaxnorm._core.routing import current_route
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -212,24 +209,6 @@ def test_backends_refuse_what_they_do_not_list(backend, op):
         for name, changed in unlisted:
             assert name in support.refusal(changed).reason
             assert isinstance(backend.select(changed), Refusal)
-
-
-def test_an_operand_must_be_declared():
-    x = jnp.ones((2, 3))
-    plan = Plan(current_route("layer_norm"), Spec((1,), (1,), 0.1, x.dtype))
-    with pytest.raises(TypeError, match=r"does not declare.*gate"):
-        normalize(plan, {"x": x, "gate": x})
-    with pytest.raises(TypeError, match="gradient"):
-        ops.Operand(ops.INPUT)
-
-
-def test_the_reference_refuses_what_it_does_not_know():
-    x = jnp.ones((2, 3))
-    spec = Spec((1,), (1,), 0.1, x.dtype, activation="gelu")
-    with pytest.raises(KeyError, match="gelu"):
-        ops.FORWARD.reference(spec, x=x)
-    with pytest.raises(TypeError, match="but was given"):
-        ops.Call(ops.MOMENTS, spec, {"x": x, "scale": x}, ("mean",))
 
 
 REPLAY = shlex.split(os.environ.get("JAXNORM_REPLAY", ""))

@@ -60,10 +60,9 @@ def test_imports_run_one_way(part):
 
 
 def test_no_import_leads_back_to_itself():
-    """The late imports of linen's bridge are left out: a model can nest either API in the other."""
+    """Imports inside functions count too."""
     files = {("jaxnorm", *p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.rglob("*.py")}
     files = {name[:-1] if name[-1] == "__init__" else name: path for name, path in files.items()}
-    del files["jaxnorm", "linen", "_bridge"]
 
     def imported(path):
         names = (tuple(name) for name in imported_names(path))

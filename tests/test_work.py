@@ -57,9 +57,11 @@ def test_no_cotangent_of_zeros_is_read():
 
 @pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_a_mixed_residual_is_added_in_the_kernel(dtypes):
-    x, residual = (inputs(dtype=dtype)[0] for dtype in dtypes)
-    text = jax.jit(jaxnorm.add_rms_norm).lower(x, residual).compile().as_text()
-    assert "residual" in text and not re.search(r"\[8,3,8\]\S* (add|convert|multiply)\(", text)
+    x, residual = (inputs(shape=(8, 3, 256), dtype=dtype)[0] for dtype in dtypes)
+    (call,) = buffers(jaxnorm.add_rms_norm, x, residual)
+    assert {"residual", "total"} <= call
+    compiled = jax.jit(jaxnorm.add_rms_norm).lower(x, residual).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * x.size  # no widened copy
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

@@ -1,6 +1,6 @@
-"""Times what a mask, a skip or an activation adds to a norm, forward plus backward.
+"""Times what a mask, a skip or an activation adds to a norm, and what narrow groups cost.
 
-The input fits in the cache, where arithmetic sets the pace and the options cost the most.
+Both passes count. The options' input fits in the cache, where they cost the most.
 """
 
 from collections.abc import Callable
@@ -26,15 +26,27 @@ LAYERS = {
 
 
 def step(
-    layer: Callable[..., Any], arrays: dict[str, Array], **options: Any
+    layer: Callable[..., Any], arrays: dict[str, Array], shape: Any = SHAPE, **options: Any
 ) -> Callable[[], object]:
     def run(arrays: dict[str, Array], *inputs: Any) -> Any:
         return cases.with_gradient(partial(layer, **arrays, **options))(*inputs)
 
-    x, parameter = jax.random.normal(jax.random.key(0), SHAPE), jnp.ones(SHAPE[-1])
-    inputs = (arrays, x + 1, x, parameter, parameter / 2, jaxnorm.init_stats(SHAPE[-1]))
+    x, parameter = jax.random.normal(jax.random.key(0), shape), jnp.ones(shape[-1])
+    inputs = (arrays, x + 1, x, parameter, parameter / 2, jaxnorm.init_stats(shape[-1]))
     compiled = jax.jit(run).lower(*inputs).compile()
     return lambda: jax.block_until_ready(compiled(*inputs))
+
+
+def in_groups(x: Array, scale: Array, bias: Array, _: Any) -> tuple[Array, None]:
+    return jaxnorm.group_norm(x, scale, bias, num_groups=x.shape[-1] // 8), None
+
+
+def compare_narrow_groups() -> None:
+    print("\n| Shape | Groups of 8, over layer norm |\n|---|--:|")
+    for shape in (64, 256), SHAPE, (4096, 256), (16384, 512):
+        steps = {"layer": step(LAYERS["layer"], {}, shape), "group": step(in_groups, {}, shape)}
+        times = timing.race(steps, rounds=15)
+        print(f"| {shape} | {times['group'] / times['layer']:.2f} |")
 
 
 def main() -> None:
@@ -52,6 +64,7 @@ def main() -> None:
         plain, *others = timing.race(steps, rounds=15).values()
         added = (f"{seconds / plain - 1:+.0%}" for seconds in others)
         print(f"| {name} {SHAPE} | {plain * 1e3:.2f} |", " | ".join(added), "|")
+    compare_narrow_groups()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax import Array
@@ -64,6 +64,7 @@ FORWARD_ONLY = {
     "pilot": Operand(STATISTIC, gradient=None),  # an estimate of the mean, which no result needs
 }
 OPERANDS = {"x": Operand(INPUT, gradient="dx"), **FORWARD_ONLY, **_BESIDE_X}
+LIKE_Y = {name for name, operand in OPERANDS.items() if operand.role is OUTPUT}
 
 _MOMENTS = {"mean": STATISTIC, "var": STATISTIC}
 _OPTIONAL = {name: operand.role for name, operand in _BESIDE_X.items()}
@@ -141,15 +142,18 @@ LRN_BACKWARD = Operation(
 OPERATIONS = (*WHOLE_PASSES, MOMENTS, APPLY, SUMS, INPUT_GRAD, LRN_FORWARD, LRN_BACKWARD)
 
 
+S = TypeVar("S", Spec, WindowSpec)
+
+
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[S]):
     """An operation, its operands' types and the results that are wanted.
 
     `total` can be wanted only with a `residual`, and `dskip` only with a `skip`.
     """
 
     op: Operation
-    spec: Spec | WindowSpec
+    spec: S
     operands: Mapping[str, Any]  # anything with a shape and a dtype
     results: tuple[str, ...]
     # A hint that dx may overwrite dy, and the shape in which XLA has that. It copies dy first if it
@@ -168,10 +172,10 @@ class Call:
         return self.operands["x"]
 
     def result_type(self, name: str) -> jax.ShapeDtypeStruct:
-        role, spec, x = self.op.results[name], self.spec, self.x
+        role, x = self.op.results[name], self.x
         if role is INPUT:
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
-        assert isinstance(spec, Spec)
+        spec: Any = self.spec  # a window's operations have no other results
         if role is OUTPUT:
             return jax.ShapeDtypeStruct(x.shape, spec.dtype)
         shape = {STATISTIC: spec.stats_shape, PARAMETER: spec.params_shape}[role](x.shape)

@@ -83,3 +83,6 @@ class WindowSpec:
     def mapped(self, *, shared: bool) -> Self:
         """The same work on each member of a `vmap`. There are no parameters to share."""
         return replace(self, axis=self.axis + 1)
+
+    def is_stack(self, shape: Shape) -> bool:
+        return False

@@ -96,6 +96,14 @@ def check_dtype(layer: str, value: Any, *, allow_complex: bool = False) -> np.dt
     return dtype
 
 
+def check_array(layer: str, name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        message = f"{layer}: {name} is a {type(value).__name__}, but must be an array."
+        raise TypeError(message) from error
+
+
 def without_wrapping(value: Any) -> Any:
     """NumPy's integers as floats, if JAX would cut them to 32 bits and so change them."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
@@ -146,11 +154,7 @@ class Checker:
         return ValueError(f"{self.layer}: {message}")
 
     def array(self, name: str, value: Any) -> Array:
-        try:
-            return jnp.asarray(value)
-        except (TypeError, ValueError) as error:
-            message = f"{self.layer}: {name} is a {type(value).__name__}, but must be an array."
-            raise TypeError(message) from error
+        return check_array(self.layer, name, value)
 
     def floats(self, name: str, value: Any) -> Array:
         array = self.array(name, value)

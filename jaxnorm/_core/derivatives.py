@@ -21,7 +21,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, 
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorm._backends.operations import FORWARD, STATISTIC
+from jaxnorm._backends.operations import FORWARD, OPERANDS, STATISTIC
 from jaxnorm._backends.spec import Arrays
 
 # The statistics that a layer returns carry no gradient.
@@ -30,9 +30,6 @@ _OUTPUTS = [name for name, role in FORWARD.results.items() if role is not STATIS
 
 class Passes(Protocol):
     """All that is static about a call of a layer. It can be hashed."""
-
-    def has_gradient(self, name: str) -> bool:
-        """As the input's declaration says. It raises for one that has no declaration."""
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs, and what `backward` needs."""
@@ -81,7 +78,7 @@ _hand_derived.defvjp(_forward, _backward, symbolic_zeros=True)
 def jvp(passes: Passes, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """The outputs and their tangents. Tangents are absent where they are zero."""
     inputs, tangents = jax.tree.map(jnp.asarray, (inputs, tangents))  # JAX may pass literals
-    tangents = _pick(tangents, [name for name in inputs if passes.has_gradient(name)])
+    tangents = _pick(tangents, [name for name, operand in OPERANDS.items() if operand.gradient])
     if not tangents:
         return passes.forward(inputs)[0], {}
     moving = _pick(inputs, tangents)

@@ -1,18 +1,16 @@
 """`explain`: finds the layers in a traced program, and the backends that lowering gave them."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params, primitives
-from jax.tree_util import Partial
 
 from jaxnorm._backends.operations import FORWARD, LRN_FORWARD, MOMENTS
 from jaxnorm._core import routing
 from jaxnorm._core.primitive import call_key, operation_p
 from jaxnorm._core.routing import BackendChoice
-from jaxnorm._core.trees import split_arrays
+from jaxnorm._core.trees import split_arrays, with_its_object
 
 _FIRST = (FORWARD, MOMENTS, LRN_FORWARD)  # the operations that a layer starts with
 
@@ -50,9 +48,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
         assert choice.backend == "xla"
         ```
     """
-    if inspect.ismethod(function):
-        function = Partial(function.__func__, function.__self__)
-    arrays, rebuild = split_arrays((function, args, kwargs))
+    arrays, rebuild = split_arrays((with_its_object(function), args, kwargs))
 
     def call(arrays: list[Any]) -> Any:
         function, args, kwargs = rebuild(arrays)

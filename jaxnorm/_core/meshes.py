@@ -19,6 +19,11 @@ def varying_type(type_: Any) -> frozenset[Any]:
     return type_.manual_axis_type.varying
 
 
+def vary_along(axes: frozenset[Any], x: jax.Array) -> jax.Array:
+    missing = tuple(sorted(axes - varying_axes(x), key=str))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
 def vary_together(tree: T) -> T:
     """Marks each array as varying wherever any of them does.
 
@@ -26,12 +31,7 @@ def vary_together(tree: T) -> T:
     needs, and which a hand-written gradient would otherwise drop.
     """
     everywhere = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
-
-    def mark(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(everywhere - varying_axes(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(mark, tree)
+    return jax.tree.map(partial(vary_along, everywhere), tree)
 
 
 def on_all_features(flag: jax.Array, features: Any, count: jax.Array) -> jax.Array:
@@ -80,8 +80,9 @@ def splits_only(x: jax.Array, axes: Collection[int]) -> bool:
     return bool(split) and mesh.explicit_axes == mesh.axis_names and split <= set(axes)
 
 
-def on_each_shard(x: jax.Array, function: Callable[..., T], *args: Any) -> T:
-    """Calls `function(*args)` on each device's share, so that it can run a kernel.
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def on_each_shard(function: Callable[..., T], static: Any, x: jax.Array, *args: Any) -> T:
+    """Calls `function(*static, *args)` on each device's share, so that it can run a kernel.
 
     The arguments have the rank of `x`, and its size or 1 on each axis. The results have its shape.
     """
@@ -93,5 +94,5 @@ def on_each_shard(x: jax.Array, function: Callable[..., T], *args: Any) -> T:
 
     specs = jax.tree.map(split_like_x, args)
     args = jax.reshard(args, jax.tree.map(partial(jax.NamedSharding, sharding.mesh), specs))
-    mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec)
-    return mapped(*args)
+    body = partial(function, *static)
+    return jax.shard_map(body, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec)(*args)

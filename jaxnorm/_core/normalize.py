@@ -1,7 +1,10 @@
 """Runs a `Plan`, on the route to its derivative that suits it."""
 
 from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._backends import operations as ops
@@ -16,37 +19,55 @@ from jaxnorm._core.routing import Route
 from jaxnorm._core.vmap_axes import wait_for_vmap
 
 
-def normalize(plan: Plan, inputs: Arrays) -> Arrays:
-    """A plan's outputs, which every transform can differentiate.
+class Derivative(Enum):
+    """The routes. The last two lead to the hand-derived gradient, by `derivatives.jvp`."""
 
-    Among the inputs, a traced `epsilon` overrides the plan's. That needs the autodiff route.
-    """
-    inputs, spec = dict(inputs), plan.spec
-    if "epsilon" in inputs:
-        spec = replace(spec, epsilon=inputs.pop("epsilon"))  # type: ignore[arg-type]
-    if undeclared := inputs.keys() - {*ops.OPERANDS, *RENORM_INPUTS}:
-        raise TypeError(f"operations.py does not declare the operands {sorted(undeclared)}")
-    if "skip" in inputs:  # a backend takes it in the dtype of y, so a wider one widens y
-        spec = replace(spec, dtype=promoted(spec.dtype, inputs["skip"].dtype))
-        inputs["skip"] = inputs["skip"].astype(spec.dtype)
-    outputs = _differentiable(replace(plan, spec=spec), inputs)
-    y = outputs["y"].astype(plan.spec.dtype)
-    return outputs | {"y": clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, spec.dtype)}
+    FORMULAS = auto()  # JAX differentiates jax.numpy code
+    AFTER_VMAP = auto()  # it is chosen again when the `vmap` of the axis name reaches the call
+    PRIMITIVE = auto()  # `vmap` can reshape the work first, so a shared scale keeps one gradient
+    CUSTOM_JVP = auto()  # under "xla", the gradient's program is then plain JAX
 
 
-def _differentiable(plan: Plan, inputs: Arrays) -> Arrays:
-    # Some tools and calls can have no custom rule. `plan_call` gives the reasons.
+def choose_derivative(plan: Any, inputs: Arrays) -> tuple[Derivative, str]:
+    """The route for a `Plan` or its like, and the reason that `explain` gives for XLA there."""
+    reason = "the hand-derived gradient "
+    if "epsilon" in inputs or jnp.iscomplexobj(inputs["x"]):
+        return Derivative.FORMULAS, reason + "is for real input and a constant epsilon"
     if plan.route.requested == "autodiff":
+        return Derivative.FORMULAS, "requested"
+    if plan.sync and plan.sync.vmap_axes():
+        if plan.route.wants_kernels and plan.sync.is_uniform:
+            return Derivative.AFTER_VMAP, "requested"
+        # JAX may trace a custom rule after vmap has returned, when its axis has no name.
+        return Derivative.FORMULAS, reason + "cannot use the axis name of a vmap here"
+    is_one_kernel = plan.is_fused and plan.route.wants_kernels
+    return Derivative.PRIMITIVE if is_one_kernel else Derivative.CUSTOM_JVP, "requested"
+
+
+def normalize(plan: Plan, inputs: Arrays) -> Arrays:
+    """A plan's outputs. Among the inputs, a traced `epsilon` overrides the plan's."""
+    if undeclared := inputs.keys() - {*ops.OPERANDS, *RENORM_INPUTS, "epsilon"}:
+        raise TypeError(f"operations.py does not declare the operands {sorted(undeclared)}")
+    # A backend takes these in the dtype of y, so a wider one widens y.
+    addends = {name: inputs[name] for name in inputs.keys() & ops.LIKE_Y}
+    dtype = promoted(plan.spec.dtype, *(addend.dtype for addend in addends.values()))
+    inputs = inputs | {name: addend.astype(dtype) for name, addend in addends.items()}
+    outputs = differentiable(replace(plan, spec=replace(plan.spec, dtype=dtype)), inputs)
+    y = outputs["y"].astype(plan.spec.dtype)
+    return outputs | {"y": clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, dtype)}
+
+
+def differentiable(plan: Any, inputs: Arrays) -> Arrays:
+    """The outputs, in a form that every transform can differentiate."""
+    derivative, _ = choose_derivative(plan, inputs)
+    if derivative is Derivative.FORMULAS:
         return plan.formulas(inputs)
-    # Every other call has the rule `derivatives.jvp`. A primitive carries it where one kernel may
-    # do the whole pass: `vmap` can then reshape the work first, and a shared scale keeps one
-    # gradient. Otherwise a `custom_jvp` does, so that a gradient under "xla" is plain JAX.
-    if plan.is_fused and plan.route.wants_kernels:
+    if derivative is Derivative.PRIMITIVE:
         call = ops.Call(ops.FORWARD, plan.spec, inputs, forward_results(inputs))
         return run(plan.route, call, _fused_jvp)
     total, inputs = _add_first(plan, inputs)
-    if plan.sync and plan.sync.vmap_axes():
-        return wait_for_vmap(plan, inputs, _differentiable) | {"total": total}
+    if derivative is Derivative.AFTER_VMAP:
+        return wait_for_vmap(plan, inputs, differentiable) | {"total": total}
     # Where shards get different statistics, even a replicated x has a gradient that varies.
     index = lax.axis_index(plan.sync.axis_name) if plan.sync and not plan.sync.is_uniform else None
     inputs, _ = vary_together((inputs, index))

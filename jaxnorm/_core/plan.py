@@ -7,6 +7,7 @@ whose input is the total.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,9 +46,6 @@ class Plan:
         """Whether nothing comes between the statistics and their use."""
         return self.sync is None and not self.renorm
 
-    def has_gradient(self, name: str) -> bool:
-        return name not in RENORM_INPUTS and ops.OPERANDS[name].gradient is not None
-
     def _run(self, op: ops.Operation, arrays: Arrays, wanted: Collection[str]) -> Arrays:
         operands = {name: arrays[name] for name in op.operands if name in arrays}
         results = tuple(name for name in op.results if name in wanted)
@@ -68,6 +66,12 @@ class Plan:
         local = self._run(ops.MOMENTS, operands, ("mean", "var"))
         moments = Moments(count(self.spec, x, mask), **local)
         return (moments, moments) if self.sync is None else merge_moments(self.sync, moments)
+
+    def size(self, inputs: Arrays, outputs: Arrays) -> Array:
+        """How many values are behind each statistic. A fused pass does not return that."""
+        if "size" in outputs:
+            return outputs["size"]
+        return count(self.spec, inputs["x"], inputs.get("mask"))
 
     def _corrected(self, batch: Moments, inputs: Arrays) -> Arrays:
         """Renorm's `r` and `d`, and the parameters that also turn `h` into `h * r + d`."""
@@ -117,7 +121,9 @@ class Plan:
 
         Otherwise JAX's derivative would hold `rstd ** 3`, which underflows long before it matters.
         """
-        spec, mask, total = replace(self.spec, plain=True), inputs.get("mask"), total_of(inputs)
+        inputs, mask, total = dict(inputs), inputs.get("mask"), total_of(inputs)
+        epsilon: Any = inputs.pop("epsilon", self.spec.epsilon)
+        spec = replace(self.spec, plain=True, epsilon=epsilon)
         plan = replace(self, route=replace(self.route, requested="autodiff"), spec=spec)
         x = widen(clean_padding(total, mask), working_dtype(total.dtype, spec.dtype))
         if "var" in inputs and self.is_fused:  # the forward pass has left them
@@ -127,15 +133,15 @@ class Plan:
         size, mean, var = lax.stop_gradient(own)
         unit = jnp.where(size > 0, lax.stop_gradient(inverse_deviation(spec, var, var)), 1)
         x = (x - mean) * unit.astype(x.dtype)
+        operands = inputs | plan._corrected(own, inputs)
         plan = replace(plan, spec=replace(spec, epsilon=epsilon_rules.rescaled(spec, unit)))
-        operands = inputs | self._corrected(own, inputs) | plan.measure(x, mask)[1]._asdict()
+        operands |= plan.measure(x, mask)[1]._asdict()
         operands = {name: array for name, array in operands.items() if name != "mask"} | {"x": x}
-        if "skip" in inputs:
-            operands["skip"] = clean_padding(inputs["skip"], mask)
+        operands |= {name: clean_padding(inputs[name], mask) for name in inputs.keys() & ops.LIKE_Y}
         return whole._asdict() | plan._run(ops.APPLY, operands, ("y",)) | {"total": total}
 
     def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        unneeded = {*ops.FORWARD_ONLY} | (set() if self.spec.activation else {"skip"})
+        unneeded = {*ops.FORWARD_ONLY} | (set() if self.spec.activation else ops.LIKE_Y)
         point = {name: array for name, array in inputs.items() if name not in unneeded}
         point["x"] = outputs.get("total", inputs["x"])
         if self._measures_again(inputs):

@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm._backends.operations import FORWARD, FORWARD_ONLY, MASK, PARAMETER, STATISTIC, Call
-from jaxnorm._backends.spec import Arrays, Shape, Spec
+from jaxnorm._backends.spec import Arrays, Shape
 from jaxnorm._core.derivatives import jvp_of
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.routing import Program, Route, choices, choose
@@ -123,7 +123,7 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[int | None], **p
     apart = [role for role, axis in zip(roles, axes, strict=True) if axis is not None]
     apart += [call.op.results[name] for name in call.results]
     # The kernels want all axes whose members have parameters of their own to come first.
-    is_stack = isinstance(call.spec, Spec) and call.spec.is_stack(_call(stacks, params).x.shape[1:])
+    is_stack = call.spec.is_stack(_call(stacks, params).x.shape[1:])
     spec = call.spec.mapped(shared=PARAMETER not in apart and not is_stack)
     params |= {"spec": spec, "route": replace(params["route"], mapped=True)}
     results = operation_p.bind(*stacks, **params)

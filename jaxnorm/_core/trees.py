@@ -1,5 +1,6 @@
 """Tracing the arrays of a pytree that holds other things too."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,3 +20,8 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         return jax.tree.unflatten(structure, filled.values())
 
     return list(arrays.values()), rebuild
+
+
+def with_its_object(fn: Any) -> Any:
+    """A method as a pytree that holds its object, which can then be traced like an argument."""
+    return jax.tree_util.Partial(fn.__func__, fn.__self__) if inspect.ismethod(fn) else fn

@@ -15,14 +15,15 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from jaxnorm._backends.operations import LIKE_Y
 from jaxnorm._backends.spec import Arrays
-from jaxnorm._backends.xla.statistics import count
 from jaxnorm._core.derivatives import jvp_of
 from jaxnorm._core.meshes import vary_together
 from jaxnorm._core.plan import Plan
 
 Resume = Callable[[Plan, Arrays], Arrays]
 
+_LARGE = {"x", *LIKE_Y}
 _STATISTICS = ("size", "mean", "var")
 _RESULTS = ("y", *_STATISTICS)
 
@@ -53,19 +54,19 @@ def _batch(mapped: Any, arrays: Sequence[Array], axes: Sequence[Any], **params: 
     rank = arrays[names.index("x")].ndim + ("x" not in differing)
 
     def stack(name: str, array: Array, axis: int | None) -> Array:
-        if axis is None and name not in ("x", "skip"):
+        if axis is None and name not in _LARGE:
             return array[None] if array.ndim else array
         array = batching.bdim_at_front(array, axis, mapped.size, mapped.explicit_mesh_axis)
         return jax.lax.expand_dims(array, range(array.ndim, rank))  # for renorm's limits
 
     inputs = {name: stack(name, a, axis) for name, a, axis in zip(names, arrays, axes, strict=True)}
-    spec = plan.spec.mapped(shared=is_ours and differing <= {"x", "skip", "mask"})
+    spec = plan.spec.mapped(shared=is_ours and differing <= {*_LARGE, "mask"})
     if not is_ours:
         return list(wait_for_vmap(replace(plan, spec=spec), inputs, resume).values()), out_axes
     spec = replace(spec, reduced=(0, *spec.reduced))
-    outputs = resume(replace(plan, spec=spec, sync=plan.sync.without(mapped.name)), inputs)
-    if "size" not in outputs:
-        outputs["size"] = count(spec, inputs["x"], inputs.get("mask"))
+    plan = replace(plan, spec=spec, sync=plan.sync.without(mapped.name))
+    outputs = resume(plan, inputs)
+    outputs["size"] = plan.size(inputs, outputs)
     results = zip(_RESULTS, out_axes, strict=True)
     return [outputs[name][0] if axis is None else outputs[name] for name, axis in results], out_axes
 

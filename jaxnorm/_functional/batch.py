@@ -72,25 +72,8 @@ def batch_norm(
         assert jnp.allclose(stats.mean, 0.2)
         ```
     """
-    y, stats, _ = normalize_batch(
-        Checker("batch_norm", x),
-        axis,
-        scale,
-        bias,
-        stats,
-        training=training,
-        momentum=momentum,
-        unbiased=unbiased,
-        virtual_batch_size=virtual_batch_size,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
-    return y, stats
+    options = dict(locals())
+    return normalize_batch(Checker("batch_norm", options.pop("x")), **options)[:2]
 
 
 def batch_renorm(
@@ -130,26 +113,12 @@ def batch_renorm(
         rmax: At least 1; may be traced. See `renorm_schedule`.
         dmax: At least 0; may be traced. `rmax=1, dmax=0` is batch norm.
     """
-    y, stats, _ = normalize_batch(
-        Checker("batch_renorm", x),
-        axis,
-        scale,
-        bias,
-        stats,
-        limits=(rmax, dmax),
-        training=training,
-        momentum=momentum,
-        unbiased=unbiased,
-        virtual_batch_size=virtual_batch_size,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
+    options = dict(locals())
+    check, limits = (
+        Checker("batch_renorm", options.pop("x")),
+        (options.pop("rmax"), options.pop("dmax")),
     )
-    return y, stats
+    return normalize_batch(check, limits=limits, **options)[:2]
 
 
 def renorm_schedule(

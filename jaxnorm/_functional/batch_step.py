@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 
 from jaxnorm._backends.operations import APPLY
 from jaxnorm._backends.spec import Arrays, Axes, Spec, working_dtype
-from jaxnorm._backends.xla.statistics import count
 from jaxnorm._backends.xla.values import clean_overflow, widen
 from jaxnorm._core.checks import (
     AxesLike,
@@ -142,8 +141,7 @@ def _train(
     large = {name: array for name, array in arrays.items() if name not in scalars}
     plan, large = _split_into_ghosts(plan, large, ghost_size)
     outputs = normalize(plan, large | parameters | scalars)
-    size = outputs["size"] if "size" in outputs else count(plan.spec, large["x"], large.get("mask"))
-    moments = lax.stop_gradient(Moments(size, outputs["mean"], outputs["var"]))
+    moments = lax.stop_gradient(Moments(plan.size(large, outputs), outputs["mean"], outputs["var"]))
     ghosts = jax.tree.map(lambda array: array.reshape(array.shape[0], *features_shape), moments)
     stats, absorbed = absorb(
         plan.route.layer, stats, ghosts, rate, unbiased=unbiased, pooled=pooled, uneven=uneven

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._backends.cpu.calls import find_view
-from jaxnorm._backends.spec import Arrays, Axes, EpsilonRule, Shape, Spec
-from jaxnorm._backends.xla.statistics import count
+from jaxnorm._backends.spec import Arrays, Axes, Shape, Spec
 from jaxnorm._backends.xla.values import nan_where
 from jaxnorm._core.checks import Checker
+from jaxnorm._core.collectives import merge_sums
 from jaxnorm._core.meshes import on_each_shard, splits_only, vary_together
 from jaxnorm._core.normalize import normalize
 from jaxnorm._core.plan import Plan
@@ -27,7 +27,6 @@ def normalize_axes(
     arrays: Arrays,
     reduced: Axes,
     *,
-    epsilon_rule: EpsilonRule = "inside",
     with_statistics: bool = False,
     empty_var: float | None = None,
     **options: Any,
@@ -38,7 +37,6 @@ def normalize_axes(
         layer: The name for `explain` and for the profiler.
         arrays: `x` and the other operands of the forward pass, all of its rank.
         reduced: The axes to average over.
-        epsilon_rule: As for `l2_normalize`.
         with_statistics: Whether to return the statistics.
         empty_var: Where the mask leaves no value: 0 for statistics of 0, NaN for statistics of NaN,
             and `None` for our own rule.
@@ -49,29 +47,26 @@ def normalize_axes(
     spanned = {axis for p in parameters for axis, n in enumerate(p.shape) if n != 1}
     features = _features(x.shape, reduced, spanned)
     plan, marked = plan_call(Checker(layer, x), features, reduced, **options)
-    plan = replace(plan, spec=replace(plan.spec, epsilon_rule=epsilon_rule))
     empty = None if empty_var is None or "mask" not in arrays else empty_var == 0
-    compute = partial(_compute, plan, with_statistics, empty)
+    static = plan, with_statistics, empty
     unreduced = set(range(x.ndim)) - set(reduced)
     with jax.named_scope(layer):
         if plan.route.wants_kernels and splits_only(x, unreduced) and not with_statistics:
-            return on_each_shard(x, compute, arrays | marked)
-        return compute(arrays | marked)
+            return on_each_shard(_compute, static, x, arrays | marked)
+        return _compute(*static, arrays | marked)
 
 
 def fits_a_kernel(shape: Shape, reduced: Collection[int], spanned: Collection[int]) -> bool:
     """Whether a CPU kernel has this order of axes. The parameters vary on the `spanned` ones."""
-    spec = Spec(
-        tuple(sorted(reduced)), _features(shape, reduced, spanned), 0.0, np.dtype("float32")
-    )
+    features = _features(shape, reduced, spanned)
+    spec = Spec(tuple(sorted(reduced)), features, 0.0, np.dtype("float32"))
     return find_view(spec, shape, whole_pass=True) is not None
 
 
 def _features(shape: Shape, reduced: Collection[int], spanned: Collection[int]) -> Axes:
     """Without parameters, the axes that a kernel would have them on."""
-    later = {
-        a for a in range(min(reduced, default=0), len(shape)) if a not in reduced and shape[a] > 1
-    }
+    after = range(min(reduced, default=0), len(shape))
+    later = {axis for axis in after if axis not in reduced and shape[axis] > 1}
     return tuple(sorted(spanned or later or reduced))
 
 
@@ -81,7 +76,10 @@ def _compute(
 ) -> Arrays:
     spec, x, mask = plan.spec, arrays["x"], arrays.get("mask")
     inputs = arrays | {n: spread(spec, x, arrays[n]) for n in ("scale", "bias") if n in arrays}
-    total = partial(_over_shards, plan)
+
+    def total(values: Array) -> Array:
+        return values if plan.sync is None else merge_sums(plan.sync, values)[0]
+
     if empty_is_zero:  # our own rule takes the variance as 1
         assert mask is not None
         is_empty = total(jnp.sum(mask, spec.reduced, jnp.int32, keepdims=True)) == 0
@@ -94,31 +92,19 @@ def _compute(
     if not with_statistics:
         return results
     x = results.get("total", x)
-    size = outputs["size"] if "size" in outputs else count(spec, x, mask)
-    size, mean, var = lax.stop_gradient((size, outputs["mean"], outputs["var"]))
-    moved = (
-        total(_change_of_sums(spec, *vary_together((x, mean, mask)))) / jnp.maximum(size, 1)[None]
+    size, mean, var = lax.stop_gradient(
+        (plan.size(inputs, outputs), outputs["mean"], outputs["var"])
     )
+    moved = total(_change_of_sums(spec, *vary_together((x, mean, mask))))
+    moved /= jnp.maximum(size, 1)[None]
     if spec.center:
         mean, var = mean + moved[0], var - moved[0] ** 2
     statistics = {"mean": mean, "var": var + moved[1]}
-    if empty_is_zero is not None:
-        empty = (
-            (lambda a: jnp.where(size > 0, a, 0))
-            if empty_is_zero
-            else partial(nan_where, size == 0)
-        )
-        statistics = jax.tree.map(empty, statistics)
+    if empty_is_zero:
+        statistics = {name: jnp.where(size > 0, a, 0) for name, a in statistics.items()}
+    elif empty_is_zero is not None:
+        statistics = {name: nan_where(size == 0, a) for name, a in statistics.items()}
     return results | statistics
-
-
-def _over_shards(plan: Plan, values: Array) -> Array:
-    sync = plan.sync
-    if sync is None:
-        return values
-    if len(sync.groups) == 1:
-        return sync.total(values)
-    return lax.psum(values, sync.axis_name, axis_index_groups=sync.groups)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

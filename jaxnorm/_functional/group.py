@@ -1,13 +1,14 @@
 """Group norm, and instance norm, whose groups are single channels."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import Activation
+from jaxnorm._backends.spec import Activation, Axes
 from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_flag, check_integer
-from jaxnorm._functional.stateless import Layout, normalize_stateless
+from jaxnorm._functional.stateless import normalize_stateless
 
 
 def group_norm(
@@ -38,22 +39,8 @@ def group_norm(
         reduction_axes: The axes to average over, the channel axis among them. By default, all
             but the batch axis 0.
     """
-    check = Checker("group_norm", x)
-    layout = group_layout(check, axis, reduction_axes, num_groups)
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        scale_offset=scale_offset,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    options = dict(locals())
+    return normalize_groups(Checker("group_norm", options.pop("x")), **options)
 
 
 def instance_norm(
@@ -84,40 +71,23 @@ def instance_norm(
             ported from PyTorch sets it by default.
         use_bias: Likewise.
     """
-    check = Checker("instance_norm", x)
-    for name, is_used, value in (("scale", use_scale, scale), ("bias", use_bias, bias)):
-        if not check_flag(check.layer, f"use_{name}", is_used) and value is not None:
+    options = dict(locals())
+    check = Checker("instance_norm", options.pop("x"))
+    for name in ("scale", "bias"):
+        is_used = check_flag(check.layer, f"use_{name}", options.pop(f"use_{name}"))
+        if not is_used and options[name] is not None:
             raise check.error(
                 f"there is a {name}, but use_{name} is False. If the options are ported from a "
                 "PyTorch layer that has parameters, give the porting function affine=True."
             )
-    layout = instance_layout(check, axis, reduction_axes)
-    if not layout.features and reduction_axes is None:
-        raise check.error("axis is empty, but must name the channel axis, such as axis=-1.")
-    if not layout.reduced:
-        raise check.error(
-            f"x of shape {check.x.shape} has nothing to reduce: no axis is left beside the batch "
-            f"and the features on axis={axis}. It needs a spatial axis."
-        )
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        scale_offset=scale_offset,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    axes = _instance_axes(check, options.pop("axis"), options.pop("reduction_axes"))
+    return normalize_stateless(check, *axes, **options)
 
 
-def group_layout(
-    check: Checker, axis: AxesLike, reduction_axes: AxesLike | None, num_groups: int
-) -> Layout:
+def normalize_groups(
+    check: Checker, axis: AxesLike, reduction_axes: AxesLike | None, num_groups: int, **options: Any
+) -> Array:
+    """Group norm, for the function and the modules alike."""
     x, channel = check.x, check.single_axis("axis", axis)
     if reduction_axes is None:
         reduced = tuple(range(1, x.ndim)) or (0,)
@@ -134,16 +104,27 @@ def group_layout(
             f"num_groups={num_groups} does not divide the {x.shape[channel]} channels that x of "
             f"shape {x.shape} has on axis={axis}. Pass a divisor, or another axis."
         )
-    return Layout((channel,), reduced, groups=num_groups)
+    return normalize_stateless(check, (channel,), reduced, groups=num_groups, **options)
 
 
-def instance_layout(check: Checker, axis: AxesLike, reduction_axes: AxesLike | None) -> Layout:
+def _instance_axes(
+    check: Checker, axis: AxesLike, reduction_axes: AxesLike | None
+) -> tuple[Axes, Axes]:
+    """The features, and the reduced axes."""
     x, features = check.x, check.axes("axis", axis)
+    reduced = tuple(i for i in range(1, x.ndim) if i not in features)
     if reduction_axes is not None:
-        return Layout(features, check.axes("reduction_axes", reduction_axes))
-    if 0 in features:
+        reduced = check.axes("reduction_axes", reduction_axes)
+    elif not features:
+        raise check.error("axis is empty, but must name the channel axis, such as axis=-1.")
+    elif 0 in features:
         raise check.error(
             f"axis={axis} includes axis 0 of x of shape {x.shape}, which is the batch. For an "
             "input without a batch axis, pass reduction_axes."
         )
-    return Layout(features, tuple(i for i in range(1, x.ndim) if i not in features))
+    if not reduced:
+        raise check.error(
+            f"x of shape {x.shape} has nothing to reduce: no axis is left beside the batch and the "
+            f"features on axis={axis}. It needs a spatial axis."
+        )
+    return features, reduced

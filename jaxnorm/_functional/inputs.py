@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import Activation, Arrays, Axes, Spec, working_dtype
+from jaxnorm._backends.spec import Activation, Arrays, Axes, EpsilonRule, Spec, working_dtype
 from jaxnorm._core.checks import Checker, IndexGroups, check_epsilon
+from jaxnorm._core.normalize import Derivative, choose_derivative
 from jaxnorm._core.plan import Plan
 from jaxnorm._core.routing import current_route, mark
 
@@ -19,6 +19,7 @@ def plan_call(
     reduced: Axes,
     *,
     epsilon: ArrayLike,
+    epsilon_rule: EpsilonRule = "inside",
     center: bool = True,
     evaluating: bool = False,
     ghosts: bool = False,
@@ -41,25 +42,20 @@ def plan_call(
     constant = check_epsilon(check.layer, epsilon, may_be_traced=True)
     if not isinstance(constant, float):
         arrays["epsilon"], constant = constant, 0.0
-    spec = Spec(
-        reduced, features, constant, check.dtype(dtype), center, check.activation(activation)
-    )
+    dtype, activation = check.dtype(dtype), check.activation(activation)
+    spec = Spec(reduced, features, constant, dtype, center, activation, epsilon_rule=epsilon_rule)
     sync = None if evaluating else check.sync(axis_name, axis_index_groups)
-
-    route, reason = current_route(check.layer), "requested"
+    if sync and ghosts:  # the number of pieces is not known yet, only that there are some
+        sync = replace(sync, pieces=1)
+    plan, arrays = Plan(current_route(check.layer), spec, sync), {"x": check.x, **arrays}
+    derivative, reason = choose_derivative(plan, arrays)
+    route = replace(plan.route, mapped=derivative is Derivative.AFTER_VMAP)
     if evaluating:
         route = replace(route, requested="xla")
         reason = "fixed statistics fuse into the neighbouring operations"
-    elif "epsilon" in arrays or jnp.iscomplexobj(check.x):
+    elif derivative is Derivative.FORMULAS:
         route = replace(route, requested="autodiff")
-        reason = "the hand-derived gradient is for real input and a constant epsilon"
-    elif sync and sync.vmap_axes() and route.wants_kernels and sync.is_uniform and not ghosts:
-        route = replace(route, mapped=True)
-    elif sync and sync.vmap_axes():
-        # JAX may trace a custom rule after vmap has returned, when its axis has no name.
-        route = replace(route, requested="autodiff")
-        reason = "the hand-derived gradient cannot use the axis name of a vmap here"
-    return Plan(route, spec, sync), {"x": mark(check.x, route, reason), **arrays}
+    return replace(plan, route=route), arrays | {"x": mark(check.x, route, reason)}
 
 
 def spread(spec: Spec, x: Array, parameter: Array) -> Array:

@@ -1,13 +1,14 @@
 """Layer norm and RMS norm, alone or after a residual sum."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._backends.spec import Activation
 from jaxnorm._core.checks import AxesLike, Checker, IndexGroups
-from jaxnorm._functional.stateless import Layout, normalize_stateless
+from jaxnorm._functional.stateless import normalize_stateless
 
 
 def layer_norm(
@@ -62,23 +63,7 @@ def layer_norm(
         assert jnp.allclose(y, jnp.array([-1.0, 1.0]))
         ```
     """
-    check = Checker("layer_norm", x)
-    layout = layer_layout(check, axis, reduction_axes, axis_name, center=True)
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        scale_offset=scale_offset,
-        cast_before_scale=cast_before_scale,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    return _normalize("layer_norm", center=True, **locals())
 
 
 def rms_norm(
@@ -102,23 +87,7 @@ def rms_norm(
 
     `y = x / sqrt(mean(x ** 2) + epsilon) * scale + bias`. The arguments are those of `layer_norm`.
     """
-    check = Checker("rms_norm", x)
-    layout = layer_layout(check, axis, reduction_axes, axis_name, center=False)
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        scale_offset=scale_offset,
-        cast_before_scale=cast_before_scale,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    return _normalize("rms_norm", center=False, **locals())
 
 
 def add_layer_norm(
@@ -144,24 +113,7 @@ def add_layer_norm(
     `residual` has the shape of `x`. If their dtypes differ, the sum has the wider one. The other
     arguments are those of `layer_norm`.
     """
-    check = Checker("add_layer_norm", x)
-    layout = layer_layout(check, axis, reduction_axes, axis_name, center=True)
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        residual=check.like_x("residual", residual),
-        scale_offset=scale_offset,
-        cast_before_scale=cast_before_scale,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    return _normalize("add_layer_norm", center=True, **locals())
 
 
 def add_rms_norm(
@@ -183,40 +135,23 @@ def add_rms_norm(
     cast_before_scale: bool = False,
 ) -> tuple[Array, Array]:
     """`(rms_norm(x + residual), x + residual)`. The arguments are those of `add_layer_norm`."""
-    check = Checker("add_rms_norm", x)
-    layout = layer_layout(check, axis, reduction_axes, axis_name, center=False)
-    return normalize_stateless(
-        check,
-        layout,
-        scale,
-        bias,
-        residual=check.like_x("residual", residual),
-        scale_offset=scale_offset,
-        cast_before_scale=cast_before_scale,
-        epsilon=epsilon,
-        mask=mask,
-        skip=skip,
-        activation=activation,
-        axis_name=axis_name,
-        axis_index_groups=axis_index_groups,
-        dtype=dtype,
-    )
+    return _normalize("add_rms_norm", center=False, **locals())
 
 
-def layer_layout(
-    check: Checker,
-    axis: AxesLike,
-    reduction_axes: AxesLike | None,
-    axis_name: Hashable | None,
-    *,
-    center: bool,
-) -> Layout:
+def _normalize(name: str, x: ArrayLike, **options: Any) -> Any:
+    return normalize_features(Checker(name, x), **options)
+
+
+def normalize_features(
+    check: Checker, *, axis: AxesLike, reduction_axes: AxesLike | None, **options: Any
+) -> Any:
+    """Layer or RMS norm, for the functions and the modules alike."""
     features = check.axes("axis", axis)
     reduced = features if reduction_axes is None else check.axes("reduction_axes", reduction_axes)
-    if not reduced and axis_name is None:
+    if not reduced and options["axis_name"] is None:
         name = "reduction_axes" if features else "axis"
         raise check.error(
             f"{name} is empty, so there is nothing to average over. Name at least one axis, such "
             f"as {name}=-1."
         )
-    return Layout(features, reduced, center)
+    return normalize_stateless(check, features, reduced, **options)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import EPSILON_RULES, Arrays, EpsilonRule, Spec, working_dtype
+from jaxnorm._backends.spec import EPSILON_RULES, Arrays, Axes, EpsilonRule, Spec, working_dtype
 from jaxnorm._backends.xla.epsilon_rules import rescaled
 from jaxnorm._backends.xla.values import FLUSH_MARGIN, magnitude, widen
 from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_flag
@@ -22,7 +22,6 @@ from jaxnorm._core.meshes import sharded_like
 from jaxnorm._core.normalize import normalize
 from jaxnorm._core.plan import Plan
 from jaxnorm._functional.inputs import plan_call, spread
-from jaxnorm._functional.stateless import Layout
 
 
 def check_rule(layer: str, rule: Any) -> EpsilonRule:
@@ -34,25 +33,23 @@ def check_rule(layer: str, rule: Any) -> EpsilonRule:
 
 def _divide(
     check: Checker,
-    layout: Layout,
+    axes: tuple[Axes, Axes],
     scale: ArrayLike | None,
-    *,
     by_length: bool,
-    epsilon: float,
-    epsilon_rule: EpsilonRule,
-    dtype: DTypeLike | None = None,
+    **options: Any,
 ) -> Array:
-    """`x * scale`, perhaps centred, over its length or else its deviation on the reduced axes."""
-    x, rule = check.x, check_rule(check.layer, epsilon_rule)
-    epsilon = check_epsilon(check.layer, epsilon)
-    plan, arrays = plan_call(
-        check, layout.features, layout.reduced, center=layout.center, epsilon=epsilon, dtype=dtype
-    )
-    plan = replace(plan, spec=replace(plan.spec, epsilon_rule=rule))
+    """`x * scale`, perhaps centred, over its length or else its deviation.
+
+    `axes` are the features and the reduced ones. The `options` are `plan_call`'s.
+    """
+    check_rule(check.layer, options.get("epsilon_rule", "inside"))
+    check_epsilon(check.layer, options["epsilon"])  # which may not be traced here
+    options.setdefault("center", False)
+    plan, arrays = plan_call(check, *axes, **options)
     if scale is not None:
-        arrays["scale"] = check.per_feature("scale", scale, layout.features)
+        arrays["scale"] = check.per_feature("scale", scale, plan.spec.features)
     with jax.named_scope(check.layer):
-        return sharded_like(x, partial(_compute, plan, by_length), arrays)
+        return sharded_like(check.x, partial(_compute, plan, by_length), arrays)
 
 
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -75,7 +72,6 @@ def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
         plan = replace(plan, spec=replace(spec, epsilon=epsilon))
     else:  # also after a symbolic size
         inputs["epsilon"] = epsilon
-        plan = replace(plan, route=replace(plan.route, requested="autodiff"))
     return normalize(plan, inputs)["y"]
 
 
@@ -123,16 +119,14 @@ def l2_normalize(
             "axis names no axis, so each value would become its sign. Name the axes to sum over, "
             "such as axis=-1."
         )
-    layout = Layout(features=axes, reduced=axes, center=False)
-    return _divide(
-        check, layout, None, by_length=True, epsilon=epsilon, epsilon_rule=epsilon_rule, dtype=dtype
-    )
+    options = {"epsilon": epsilon, "epsilon_rule": epsilon_rule, "dtype": dtype}
+    return _divide(check, (axes, axes), None, by_length=True, **options)
 
 
-def kernel_layout(check: Checker, axis: AxesLike, *, center: bool = False) -> Layout:
-    """`axis` names the output features, and every other axis is reduced."""
+def kernel_axes(check: Checker, axis: AxesLike) -> tuple[Axes, Axes]:
+    """The output features, which `axis` names, and the reduced axes, which are all others."""
     features = check.axes("axis", axis)
-    return Layout(features, tuple(a for a in range(check.x.ndim) if a not in features), center)
+    return features, tuple(a for a in range(check.x.ndim) if a not in features)
 
 
 def weight_norm(
@@ -161,8 +155,7 @@ def weight_norm(
         ```
     """
     check = Checker("weight_norm", kernel, "kernel")
-    layout = kernel_layout(check, axis)
-    return _divide(check, layout, scale, by_length=True, epsilon=epsilon, epsilon_rule="inside")
+    return _divide(check, kernel_axes(check, axis), scale, by_length=True, epsilon=epsilon)
 
 
 def standardize_weights(
@@ -194,13 +187,12 @@ def standardize_weights(
         ```
     """
     check = Checker("standardize_weights", kernel, "kernel")
-    layout = kernel_layout(check, axis, center=True)
-    if not layout.reduced:
+    axes = kernel_axes(check, axis)
+    if not axes[1]:
         raise check.error(
             f"axis={axis} names every axis of a kernel of shape {check.x.shape}, so the result "
             "would be zero. Name only the output features."
         )
     fan_in = check_flag(check.layer, "fan_in", fan_in)
-    return _divide(
-        check, layout, scale, by_length=fan_in, epsilon=epsilon, epsilon_rule=epsilon_rule
-    )
+    options = {"epsilon": epsilon, "epsilon_rule": epsilon_rule}
+    return _divide(check, axes, scale, by_length=fan_in, center=True, **options)

@@ -9,12 +9,12 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorm._backends.operations import LRN_BACKWARD, LRN_FORWARD, OPERANDS, Call
+from jaxnorm._backends.operations import LRN_BACKWARD, LRN_FORWARD, Call
 from jaxnorm._backends.spec import Arrays, WindowSpec
 from jaxnorm._backends.xla import local_response
-from jaxnorm._core import derivatives
 from jaxnorm._core.checks import AxesLike, Checker, check_constant, check_integer
 from jaxnorm._core.meshes import on_each_shard, sharded_like, splits_only
+from jaxnorm._core.normalize import differentiable
 from jaxnorm._core.primitive import run
 from jaxnorm._core.routing import Route, current_route, mark
 
@@ -25,9 +25,7 @@ class _WindowPlan:
 
     route: Route
     spec: WindowSpec
-
-    def has_gradient(self, name: str) -> bool:
-        return OPERANDS[name].gradient is not None
+    sync, is_fused = None, False
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         return run(self.route, Call(LRN_FORWARD, self.spec, inputs, ("y",))), inputs
@@ -47,14 +45,7 @@ class _WindowPlan:
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _compute(plan: _WindowPlan, x: Array) -> Array:
-    if plan.route.requested == "autodiff":
-        return plan.formulas({"x": x})["y"]
-    return derivatives.differentiable(plan, {"x": x})["y"]
-
-
-@partial(jax.jit, static_argnums=0, inline=True)
-def _compute_by_shard(plan: _WindowPlan, x: Array) -> Array:
-    return on_each_shard(x, partial(_compute, plan), x)
+    return differentiable(plan, {"x": x})["y"]
 
 
 def local_response_norm(
@@ -103,10 +94,8 @@ def local_response_norm(
         beta=check_constant(layer, "beta", beta, low=-math.inf),
     )
     plan = _WindowPlan(current_route(layer), spec)
-    x = mark(x, plan.route)
+    x, others = mark(x, plan.route), set(range(x.ndim)) - {channel}
     with jax.named_scope(layer):
-        if plan.route.wants_kernels and splits_only(x, set(range(x.ndim)) - {channel}):
-            return _compute_by_shard(plan, x)
-        return sharded_like(
-            x, partial(_compute, plan), x, free=set(range(x.ndim)) - {plan.spec.axis}
-        )
+        if plan.route.wants_kernels and splits_only(x, others):
+            return on_each_shard(_compute, (plan,), x, x)
+        return sharded_like(x, partial(_compute, plan), x, free=others)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxnorm._backends.spec import Shape, working_dtype
 from jaxnorm._core.checks import (
     Checker,
+    check_array,
     check_epsilon,
     check_flag,
     check_scalar,
@@ -92,7 +93,7 @@ def init_moments(example: Any) -> RunningMoments:
     def filled(value: float) -> Any:
         def fill(path: Any, leaf: Any) -> Array | None:
             if not isinstance(leaf, jax.ShapeDtypeStruct):
-                leaf = Checker("init_moments", 0.0).array(_name("example", path), leaf)
+                leaf = check_array("init_moments", _name("example", path), leaf)
             if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
                 name = _name("example", path)
                 raise TypeError(f"init_moments: {name} has dtype {leaf.dtype}, but must be real.")
@@ -233,7 +234,7 @@ def match(layer: str, argument: str, data: Any, moments: RunningMoments) -> list
                 _refuse_floats(layer, _name(argument, path), value)
             continue
         name = _name(argument, path)
-        x = Checker(layer, 0.0).array(name, without_wrapping(value))
+        x = check_array(layer, name, without_wrapping(value))
         is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         check = Checker(layer, x if is_inexact else x.astype(mean.dtype), name)
         batch_rank = x.ndim - mean.ndim

@@ -13,7 +13,7 @@ from jaxnorm._backends.xla.normalize import inverse_deviation
 from jaxnorm._backends.xla.values import magnitude, widen
 from jaxnorm._core.checks import AxesLike, Checker, check_epsilon, check_integer
 from jaxnorm._core.meshes import sharded_like, vary_together
-from jaxnorm._functional.lengths import kernel_layout
+from jaxnorm._functional.lengths import kernel_axes
 
 # In which order a step of the iteration renews the two vectors.
 Order = Literal["vu", "uv"]
@@ -40,13 +40,13 @@ def normalize_spectrally(
 
     Without a stored `v`, it is derived from `u`, even if there is no step to take.
     """
-    layout = kernel_layout(check, axis)
-    u = check.per_feature("u", check.floats("u", u), layout.features)
-    v = None if v is None else check.per_feature("v", check.floats("v", v), layout.reduced)
+    features, reduced = kernel_axes(check, axis)
+    u = check.per_feature("u", check.floats("u", u), features)
+    v = None if v is None else check.per_feature("v", check.floats("v", v), reduced)
     steps = check_integer(check.layer, "steps", steps, low=0)
     epsilon = check_epsilon(check.layer, epsilon)
     wide = working_dtype(check.x.dtype, u.dtype)
-    spec = Spec(layout.reduced, layout.features, epsilon, wide, center=False, epsilon_rule=rule)
+    spec = Spec(reduced, features, epsilon, wide, center=False, epsilon_rule=rule)
     like = Spectral(check.x, u, v, jnp.zeros(()))
     with jax.named_scope(check.layer):
         return sharded_like(like, partial(_compute, spec, steps, order), check.x, (u, v))

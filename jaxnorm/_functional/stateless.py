@@ -5,7 +5,7 @@ parameters, or composes other steps, is done here once for all backends.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,58 +33,45 @@ from jaxnorm._functional.inputs import plan_call, split_axis, spread
 Modulation = tuple[ArrayLike | None, ArrayLike | None]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Checked axes. With `groups`, the one feature axis is cut into that many."""
-
-    features: Axes
-    reduced: Axes
-    center: bool = True
-    groups: int | None = None
-
-
 def normalize_stateless(
     check: Checker,
-    layout: Layout,
+    features: Axes,
+    reduced: Axes,
+    *,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
-    *,
     scale_offset: float,
+    groups: int | None = None,
     cast_before_scale: bool = False,
     modulation: Modulation | None = None,
-    residual: ArrayLike | None = None,
     **options: Any,
 ) -> Any:
-    """`y`, or with a residual `(y, x + residual)`. The other `options` are `plan_call`'s."""
-    plan, arrays = plan_call(
-        check, layout.features, layout.reduced, center=layout.center, **options
-    )
-    if residual is not None:
-        arrays["residual"] = check.like_x("residual", residual)
-    static = (
-        plan,
-        layout.groups,
-        check_constant(check.layer, "scale_offset", scale_offset, low=-math.inf),
-        check_flag(check.layer, "cast_before_scale", cast_before_scale),
-    )
-    parameters = _checked_parameters(check, layout, scale, bias, modulation)
+    """`y`, or `(y, x + residual)` if there is a `residual` among the `options`.
+
+    With `groups`, the one feature axis is cut into that many. The other options are `plan_call`'s.
+    """
+    x, layer = check.x, check.layer
+    addends = {}
+    if "residual" in options:
+        addends["residual"] = check.like_x("residual", options.pop("residual"))
+    plan, arrays = plan_call(check, features, reduced, **options)
+    arrays |= addends
+    scale_offset = check_constant(layer, "scale_offset", scale_offset, low=-math.inf)
+    static = plan, groups, scale_offset, check_flag(layer, "cast_before_scale", cast_before_scale)
+    parameters = _checked_parameters(check, features, groups, scale, bias, modulation)
     if is_unchecked(mask := options.get("mask")):
-        unit = jnp.full([check.x.shape[axis] for axis in layout.features], 1.0 - scale_offset)
+        unit = jnp.full([x.shape[axis] for axis in features], 1.0 - scale_offset)
         parameters["scale"] = spoil_unless_mask(parameters.get("scale", unit), mask)
-    unreduced = set(range(check.x.ndim)) - set(layout.reduced)
-    with jax.named_scope(check.layer):
-        if plan.route.wants_kernels and splits_only(check.x, unreduced):
-            y, total = _compute_by_shard(static, arrays, parameters)
+    unreduced = set(range(x.ndim)) - set(reduced)
+    with jax.named_scope(layer):
+        if plan.route.wants_kernels and splits_only(x, unreduced):
+            wider = _wider_first(arrays)["x"]
+            parameters = {name: spread(plan.spec, wider, p) for name, p in parameters.items()}
+            y, total = on_each_shard(_compute, static, x, arrays, parameters)
         else:
-            like = (check.x, None if residual is None else check.x)
-            y, total = sharded_like(
-                like,
-                partial(_compute, *static),
-                arrays,
-                parameters,
-                free=unreduced - set(layout.features),
-            )
-    return y if residual is None else (y, total)
+            like, free = (x, x if addends else None), unreduced - set(features)
+            y, total = sharded_like(like, partial(_compute, *static), arrays, parameters, free=free)
+    return (y, total) if addends else y
 
 
 def check_modulation(layer: str, modulation: Any) -> Modulation:
@@ -96,7 +83,7 @@ def check_modulation(layer: str, modulation: Any) -> Modulation:
 
 
 def _checked_parameters(
-    check: Checker, layout: Layout, scale: Any, bias: Any, modulation: Any
+    check: Checker, features: Axes, groups: int | None, scale: Any, bias: Any, modulation: Any
 ) -> Arrays:
     stretch, shift = check_modulation(check.layer, modulation)
     given = {
@@ -106,22 +93,14 @@ def _checked_parameters(
         "shift": ("modulation's shift", shift),
     }
     given = {key: (name, value) for key, (name, value) in given.items() if value is not None}
-    channels = check.x.shape[layout.features[0]] if layout.groups else None
+    channels = check.x.shape[features[0]] if groups else None
     for name, value in given.values():
-        if layout.groups != channels and check.array(name, value).shape == (layout.groups,):
+        if groups != channels and check.array(name, value).shape == (groups,):
             raise check.error(
-                f"{name} has one value for each of {layout.groups} groups, but needs one for each "
+                f"{name} has one value for each of {groups} groups, but needs one for each "
                 f"of {channels} channels. Repeat each value for its group, with jnp.repeat."
             )
-    return {key: check.parameter(*named, layout.features) for key, named in given.items()}
-
-
-@partial(jax.jit, static_argnums=0, inline=True)
-def _compute_by_shard(static: Any, arrays: Arrays, parameters: Arrays) -> Any:
-    """`static` holds the first arguments of `_compute`."""
-    spec, x = static[0].spec, _wider_first(arrays)["x"]
-    parameters = {name: spread(spec, x, p) for name, p in parameters.items()}
-    return on_each_shard(arrays["x"], partial(_compute, *static), arrays, parameters)
+    return {key: check.parameter(*named, features) for key, named in given.items()}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)

@@ -15,6 +15,7 @@ from jaxnorm._fuse.layouts import Layout, Mismatch, compose, inverse, span, whol
 from jaxnorm._fuse.program import Sync, Value
 
 _MOST_TERMS = 32
+NO_NORM = "its formula is not a norm's"
 
 
 class Factor(NamedTuple):
@@ -76,7 +77,7 @@ class Sum:
             totals[term] += coefficient
         self.terms = {term: total for term, total in totals.items() if total}
         if len(self.terms) > _MOST_TERMS or not all(map(math.isfinite, self.terms.values())):
-            raise Mismatch("its formula is not a norm's")
+            raise Mismatch(NO_NORM)
 
     @staticmethod
     def number(value: float) -> "Sum":
@@ -107,6 +108,14 @@ class Sum:
     def factors(self) -> set[Factor]:
         return {factor for term in self.terms for factor, _ in term}
 
+    def lone(self) -> tuple[Atom, Layout, int, float] | None:
+        """If it is one power of one factor: its atom, layout, power and coefficient."""
+        if len(self.terms) != 1 or len(self.factors()) != 1:
+            return None
+        ((term, coefficient),) = self
+        ((factor, power),) = term
+        return factor.atom, factor.layout, power, coefficient
+
     def constant(self) -> float:
         return self.terms.get(frozenset(), 0.0)
 
@@ -136,10 +145,10 @@ class Sum:
         terms = []
         for term, c in self:
             picks = {f for f, _ in term if span(compose(f.layout, stacked)) > 1}
-            if any(not isinstance(f.atom, Pick) or span(f.layout) != span(stacked) for f in picks):
-                raise Mismatch("it takes a slice")
-            if any(compose(f.layout, stacked) != whole(span(stacked)) for f in picks):
-                raise Mismatch("it takes a slice")
+            for f in picks:
+                is_pick = isinstance(f.atom, Pick) and span(f.layout) == span(stacked)
+                if not is_pick or compose(f.layout, stacked) != whole(span(stacked)):
+                    raise Mismatch("it takes a slice")
             if all(f.atom == Pick(index) for f in picks):
                 terms.append((product((f, power) for f, power in term if f not in picks), c))
         return Sum(terms).through(rest)

@@ -14,6 +14,7 @@ from jax import Array
 from jaxnorm._backends.spec import Shape
 
 Layout = tuple[tuple[int, int], ...]
+_MISFIT = "its reshapes cut the axes in ways that do not fit together"
 
 
 class Mismatch(Exception):
@@ -63,14 +64,9 @@ def compose(layout: Layout, view: Layout) -> Layout:
             low = high // n
             start, end = max(low, stride), min(high, stride * size)
             if start < end:
-                if (
-                    start % low
-                    or start % stride
-                    or high % end
-                    or stride * size % end
-                    or end % start
-                ):
-                    raise Mismatch("its reshapes cut the axes in ways that do not fit together")
+                pairs = (start, low), (start, stride), (high, end), (stride * size, end)
+                if end % start or any(multiple % part for multiple, part in pairs):
+                    raise Mismatch(_MISFIT)
                 digits.append((end // start, step * (start // low)))
             high = low
     return merged(digits)
@@ -95,7 +91,7 @@ def refined(shape: Shape, layouts: Iterable[Layout]) -> Shape:
         high = low * size
         for cut in [*sorted((cut for cut in cuts if low < cut < high), reverse=True), low]:
             if high % cut:
-                raise Mismatch("its reshapes cut the axes in ways that do not fit together")
+                raise Mismatch(_MISFIT)
             sizes.append(high // cut)
             high = cut
     return tuple(sizes)

@@ -11,13 +11,14 @@ from jaxnorm._backends.spec import Activation, Shape, working_dtype
 from jaxnorm._backends.xla.values import FLUSH_MARGIN
 from jaxnorm._core.routing import Route
 from jaxnorm._fuse import layouts
-from jaxnorm._fuse.algebra import Divisor, Statistics, Sum, Total, is_mask
+from jaxnorm._fuse.algebra import NO_NORM, Divisor, Factor, Statistics, Sum, Total, is_mask
 from jaxnorm._fuse.layouts import Layout, Mismatch
 from jaxnorm._fuse.program import Program, Step, Value, holds, precision
 from jaxnorm._fuse.reading import Reading
 
 _MOST_STEPS = 64  # in any one search
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
+_WRONG_AXES = "its statistics are broadcast along other axes than they were taken over"
 DIFFERENTIATED = "it is already differentiated: put fuse inside grad, around the loss"
 
 
@@ -45,10 +46,15 @@ class Norm:
         return self.read.x
 
     @property
+    def factors(self) -> list[Factor]:
+        """Those of the scale and the bias, and the mask."""
+        mask = self.divisor.squares.mask
+        return [*self.scale.factors(), *self.bias.factors(), *([mask] if mask else [])]
+
+    @property
     def shape(self) -> Shape:
         """That of `x`, with an axis split where it holds groups."""
-        factors = [*self.scale.factors(), *self.bias.factors(), self.divisor.squares.mask]
-        placed = [self.statistics.kept, *(factor.layout for factor in factors if factor)]
+        placed = [self.statistics.kept, *(factor.layout for factor in self.factors)]
         return layouts.refined(self.x.shape, placed)
 
     @property
@@ -64,8 +70,7 @@ class Norm:
 
     @property
     def operands(self) -> set[Value]:
-        factors = [*self.scale.factors(), *self.bias.factors(), self.divisor.squares.mask]
-        others = {f.atom for f in factors if f and isinstance(f.atom, Value)}
+        others = {f.atom for f in self.factors if isinstance(f.atom, Value)}
         return {*(self.addends or [self.x]), *(self.skip or ())[:1], *others}
 
 
@@ -99,12 +104,10 @@ def _origin(value: Value) -> Value:
 
 def _divides(root: Value, size: int) -> bool:
     """Whether it comes to be a factor or a divisor of an array as large as the squares."""
-    queue = [root]
+    queue, least = [root], min(size, root.size + 1)
     for _, value in zip(range(_MOST_STEPS), queue, strict=False):
         for user in value.users:
-            if user.kind in ("mul", "div", "dot") and user.results[0].size >= min(
-                size, root.size + 1
-            ):
+            if user.kind in ("mul", "div", "dot") and user.results[0].size >= least:
                 return True
             if user.kind not in ("opaque", "norm", "sum"):
                 queue += user.results
@@ -166,7 +169,7 @@ def _follow(read: Reading, root: Step) -> Norm:
     """The first value after the root that is a whole norm."""
     read(root.results[0])
     if root.results[0] in read.obstacles or not read.involves_x(read(root.results[0])):
-        raise _first(read.obstacles) or Mismatch("its formula is not a norm's")
+        raise _first(read.obstacles) or Mismatch(NO_NORM)
     queue, seen = [(root.index, root)], {root}
     mismatch = Mismatch("its statistics are not applied to the array that they were taken from")
     while queue and len(seen) < _MOST_STEPS:
@@ -196,15 +199,15 @@ def as_norm(read: Reading, anchor: Step, value: Value) -> Norm:
     inputs = [factor for factor in formula.factors() if factor.atom is x]
     divisors = [factor for factor in formula.factors() if isinstance(factor.atom, Divisor)]
     if len(inputs) != 1 or len(divisors) != 1 or value.dtype.name not in _DTYPES:
-        raise Mismatch("its formula is not a norm's")
+        raise Mismatch(NO_NORM)
     layout, (divisor, place) = inputs[0].layout, divisors[0]
     assert isinstance(divisor, Divisor)
     if not value.size == x.size == layouts.span(layout):
-        raise Mismatch("its statistics are broadcast along other axes than they were taken over")
+        raise Mismatch(_WRONG_AXES)
     formula = formula.through(layouts.inverse(layout, x.size))
     statistics = Statistics(divisor.squares, place)
     if any(f.atom == divisor and f.layout != statistics.kept for f in formula.factors()):
-        raise Mismatch("its statistics are broadcast along other axes than they were taken over")
+        raise Mismatch(_WRONG_AXES)
     unit = (statistics.x * Sum.of(divisor, statistics.kept, -1)).reciprocal()
     scale = formula.where(lambda atoms: x in atoms) * unit
     bias = formula.where(lambda atoms: not any(map(read.is_of_x, atoms)))
@@ -212,7 +215,7 @@ def as_norm(read: Reading, anchor: Step, value: Value) -> Norm:
     atoms = {factor.atom for factor in scale.factors() | bias.factors()}
     if ratio is None or not all(isinstance(atom, Value) and atom is not x for atom in atoms):
         centring = "it divides by the deviation, but does not subtract the same mean"
-        raise Mismatch(centring if divisor.center else "its formula is not a norm's")
+        raise Mismatch(centring if divisor.center else NO_NORM)
     # `where` hides NaN and a product does not. Our function reads only its own padding as 0.
     masks = {f for f in scale.factors() | bias.factors() if is_mask(f.atom)}
     if masks - {divisor.squares.mask}:
@@ -254,10 +257,8 @@ def own_layer(program: Program, step: Step) -> Norm:
         (n, 0 if a in spec.reduced else math.prod(x.shape[a + 1 :])) for a, n in enumerate(x.shape)
     )
     squares = Total(x, 2, next(iter(placed("mask", 1).factors()), None))
-    statistics, divisor = (
-        Statistics(squares, kept),
-        Divisor(squares, spec.center, spec.epsilon, spec.epsilon_rule),
-    )
+    statistics = Statistics(squares, kept)
+    divisor = Divisor(squares, spec.center, spec.epsilon, spec.epsilon_rule)
     scale, bias, whole = placed("scale", 1), placed("bias", 0), layouts.whole(x.size)
     measured = layouts.along(x.shape, [axis for axis in axes if axis not in spec.reduced])
     read.sums[results["y"]] = statistics.normalized(divisor) * scale + bias

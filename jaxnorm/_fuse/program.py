@@ -157,9 +157,7 @@ class Step:
         if self.name == "tile":
             target = sum(zip(self.params["reps"], shape, strict=True), ())
             return layouts.broadcast(shape, target, range(1, len(target), 2))
-        order = (
-            self.params.get("permutation") if self.name != "reshape" else self.params["dimensions"]
-        )
+        order = self.params.get("dimensions" if self.name == "reshape" else "permutation")
         return layouts.along(shape, range(len(shape)) if order is None else order)
 
     def summed_axes(self) -> tuple[list[int], list[Hashable], Any]:
@@ -218,13 +216,9 @@ class Step:
             options = {name: params[name] for name in ("prevent_cse", "policy")}
             return jax.checkpoint(replacements[params["jaxpr"]], **options)(*arrays)
         if replacements and self.name == "shard_map":
-            options = {
-                name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
-            }
-            names = params["newly_manual_axes"]
-            return jax.shard_map(replacements[params["jaxpr"]], axis_names=names, **options)(
-                *arrays
-            )
+            options = {n: params[n] for n in ("mesh", "in_specs", "out_specs", "check_vma")}
+            options["axis_names"] = params["newly_manual_axes"]
+            return jax.shard_map(replacements[params["jaxpr"]], **options)(*arrays)
 
         def replaced(value: Any) -> Any:
             if type(value) is tuple:
@@ -233,9 +227,8 @@ class Step:
                 return jax.make_jaxpr(replacements[value])(*value.in_avals)
             return value
 
-        params = (
-            {name: replaced(value) for name, value in params.items()} if replacements else params
-        )
+        if replacements:
+            params = {name: replaced(value) for name, value in params.items()}
         results = primitive.bind(*arrays, **primitive.get_bind_params(params))
         return results if primitive.multiple_results else [results]
 
@@ -329,11 +322,9 @@ def _fold(step: Step) -> float | None:
 
 def _is_binary(step: Step) -> bool:
     """Whether it makes a mask of numbers, as `1 - padding.astype(float)` does."""
-    operands = (
-        step.operands[1:] if step.kind == "sub" and step.operands[0].number == 1 else step.operands
-    )
-    is_closed = step.kind in ("view", "mark", "round", "mul") or len(operands) < len(step.operands)
-    return is_closed and all(value.is_mask for value in operands)
+    if step.kind == "sub" and step.operands[0].number == 1:
+        return step.operands[1].is_mask
+    return step.kind in ("view", "mark", "round", "mul") and all(v.is_mask for v in step.operands)
 
 
 class Program:
@@ -392,9 +383,8 @@ class Program:
             if _is_inlined(equation):
                 results = self._inline(equation.params["jaxpr"], operands, source)
             else:
-                results = self._add(
-                    Step(len(self.steps), equation, _kind(equation), operands, source)
-                )
+                step = Step(len(self.steps), equation, _kind(equation), operands, source)
+                results = self._add(step)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 

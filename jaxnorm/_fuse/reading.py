@@ -56,9 +56,8 @@ class Reading:
                 self.sums[value] = self._read(value)
             except Mismatch as obstacle:
                 self.sums[value] = Sum.of(value, whole(value.size))
-                if value.step and any(
-                    self.involves_x(self.sums.get(v, Sum())) for v in _operands(value.step)
-                ):
+                operands = _operands(value.step) if value.step else []
+                if any(self.involves_x(self.sums.get(v, Sum())) for v in operands):
                     self.obstacles[value] = type(obstacle)(*obstacle.args)  # less its frames
             self._depth -= 1
         return self.sums[value]
@@ -82,11 +81,8 @@ class Reading:
             return operand.through(step.view()) if step.kind == "view" else operand
         if step.kind == "round" and holds(step.precision, precision(step.operands[0].dtype)):
             return self(step.operands[0])
-        if (
-            value.dtype == bool
-            or (value.is_mask and step.kind != "round")
-            or (step.index < self.x.index and not _is_of_masks(value))
-        ):
+        is_flag = value.dtype == bool or (value.is_mask and step.kind != "round")
+        if is_flag or (step.index < self.x.index and not _is_of_masks(value)):
             raise Mismatch("it compares values")
         operands = [self(operand) for operand in _operands(step)]
         if any(map(self.involves_x, operands)):
@@ -160,8 +156,8 @@ def _is_of_masks(value: Value, depth: int = 12) -> bool:
 
 def _bare_root(sum_: Sum) -> tuple[Divisor, Layout, int, float] | None:
     """If it is one root with no epsilon yet: that, its layout, its power and its coefficient."""
-    if len(sum_.terms) == len(sum_.factors()) == 1:
-        (((((atom, layout), power),), coefficient),) = sum_
+    if lone := sum_.lone():
+        atom, layout, power, coefficient = lone
         if isinstance(atom, Divisor) and not atom.epsilon and coefficient > 0:
             return atom, layout, power, coefficient
     return None
@@ -211,8 +207,8 @@ def _clip(read: Reading, step: Step, value: Value) -> Sum:
 
 def _least_count(sum_: Sum) -> float:
     """The smallest value but 0 that a mask's count can have, or -1 if it is no such count."""
-    if len(sum_.terms) == len(sum_.factors()) == 1:
-        (((((atom, _), power),), coefficient),) = sum_
+    if lone := sum_.lone():
+        atom, _, power, coefficient = lone
         if isinstance(atom, Total) and is_mask(atom.of) and not atom.mask and power == 1:
             return coefficient if coefficient > 0 else -1
     return -1
@@ -283,13 +279,10 @@ def _stack(read: Reading, step: Step, value: Value) -> Sum:
     axis, shape = step.stacked_axis(), value.shape
     if shape[axis] != len(step.operands):
         raise Mismatch("it concatenates")
-    slice_ = (*shape[:axis], 1, *shape[axis + 1 :])
-    view, place = (
-        broadcast(slice_, shape, range(len(shape))),
-        broadcast(shape[axis : axis + 1], shape, [axis]),
-    )
     if len(step.operands) == 1:
         return read(step.operands[0])
+    view = broadcast((*shape[:axis], 1, *shape[axis + 1 :]), shape, range(len(shape)))
+    place = broadcast(shape[axis : axis + 1], shape, [axis])
     parts = (read(v).through(view) * Sum.of(Pick(i), place) for i, v in enumerate(step.operands))
     return reduce(Sum.__add__, parts)
 
@@ -312,9 +305,7 @@ def _multiply(read: Reading, step: Step, value: Value) -> Sum:
 
 
 def _round(read: Reading, step: Step, value: Value) -> Sum:
-    if not jnp.issubdtype(value.dtype, jnp.floating) and jnp.issubdtype(
-        step.operands[0].dtype, jnp.floating
-    ):
+    if precision(step.operands[0].dtype)[0] and not precision(value.dtype)[0]:
         raise Mismatch("it rounds to whole numbers")
     return read(step.operands[0])
 

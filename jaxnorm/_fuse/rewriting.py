@@ -10,11 +10,11 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxnorm._backends.spec import Arrays, Shape, working_dtype
 from jaxnorm._core import routing
-from jaxnorm._core.meshes import sharded_like, varying_axes, varying_type
+from jaxnorm._core.meshes import sharded_like, vary_along, varying_type
 from jaxnorm._functional.general import normalize_axes
 from jaxnorm._fuse import layouts, neighbours
 from jaxnorm._fuse.algebra import Sum
@@ -42,9 +42,8 @@ class Rewritten:
             if step.is_entered
         }
         self.changes: bool = bool(self._calls) or any(self._bodies.values())
-        self.has_norms: bool = bool(norms) or any(
-            b.has_norms for s in self._bodies for _, b in self.bodies(s)
-        )
+        inner = (body for step in self._bodies for _, body in self.bodies(step))
+        self.has_norms: bool = bool(norms) or any(body.has_norms for body in inner)
         self.function: Callable[..., tuple[Any, ...]] = lambda *arrays: self._run(arrays)
 
     def bodies(self, step: Step) -> Iterator[tuple[Any, "Rewritten"]]:
@@ -86,9 +85,8 @@ class Rewritten:
                 if step in self._calls:
                     results = _call(self._calls[step], known, uses.keys())
                 else:
-                    outputs = step.run(
-                        [known[v] for v in step.operands], self._bodies.get(step, {})
-                    )
+                    inputs = [known[value] for value in step.operands]
+                    outputs = step.run(inputs, self._bodies.get(step, {}))
                     results = dict(zip(step.results, outputs, strict=True))
             known |= results
             woken = [later for value in results for later in waiting.pop(value, ())]
@@ -124,9 +122,8 @@ def is_new(norm: Norm) -> bool:
     if norm.route is None:
         return True
     step = norm.anchor
-    has_gained = (
-        norm.operands != set(step.operands) or norm.activation != step.params["spec"].activation
-    )
+    activation = step.params["spec"].activation
+    has_gained = norm.operands != set(step.operands) or norm.activation != activation
     others = [value for value in step.results[1:] if value.users or value.is_result]
     return has_gained and set(others) <= set(_by_products(norm))
 
@@ -144,35 +141,23 @@ def layer_name(norm: Norm) -> str:
         return "l2_normalize" if norm.divisor.squares in norm.read.lengths else "rms_norm"
     axes = [axis for axis, n in enumerate(shape) if n > 1]
     kept = set(axes) - reduced
-    if (
-        kept
-        and (axes[0] in reduced or not reduced)
-        and (min(axes) == 0 or norm.divisor.squares.sync.names)
-    ):
+    is_synced = norm.divisor.squares.sync.names
+    if kept and (axes[0] in reduced or not reduced) and (axes[0] == 0 or is_synced):
         return "batch_norm"
     if shape != norm.x.shape or (features & reduced and (features & kept) - {0}):
         return "group_norm"
-    is_over_features = (
-        features & reduced
-        or reduced == {len(shape) - 1}
-        or (len(kept) <= 1 and axes[-1] in reduced)
-    )
-    return "layer_norm" if is_over_features else "instance_norm"
+    is_last = reduced == {len(shape) - 1} or (len(kept) <= 1 and axes[-1] in reduced)
+    return "layer_norm" if features & reduced or is_last else "instance_norm"
 
 
 def _parameter(sum_: Sum, arrays: Known, shape: Shape, dtype: Any) -> Array:
     terms = []
     for term, coefficient in sum_:
-        factors = (
-            [] if coefficient == 1 and term else [jnp.full((1,) * len(shape), coefficient, dtype)]
-        )
-        for (value, layout), power in sorted(
-            term, key=lambda item: cast(Value, item[0].atom).serial
-        ):
-            factor = layouts.arrange_compactly(jnp.asarray(arrays[value]), layout, shape).astype(
-                dtype
-            )
-            factors.append(factor if power == 1 else factor**power)
+        is_needed = coefficient != 1 or not term
+        factors = [jnp.full((1,) * len(shape), coefficient, dtype)] if is_needed else []
+        for (value, layout), power in sorted(term, key=lambda f: cast(Value, f[0].atom).serial):
+            factor = layouts.arrange_compactly(jnp.asarray(arrays[value]), layout, shape)
+            factors.append(factor.astype(dtype) if power == 1 else factor.astype(dtype) ** power)
         terms.append(reduce(jnp.multiply, factors))
     return reduce(jnp.add, terms)
 
@@ -188,9 +173,8 @@ def _operands(norm: Norm, arrays: Known) -> Arrays:
     if norm.skip:
         operands["skip"] = layouts.arrange(jnp.asarray(arrays[norm.skip[0]]), norm.skip[1], shape)
     if mask := norm.divisor.squares.mask:
-        operands["mask"] = layouts.arrange_compactly(
-            jnp.asarray(arrays[mask.atom], bool), mask.layout, shape
-        )
+        valid = jnp.asarray(arrays[mask.atom], bool)
+        operands["mask"] = layouts.arrange_compactly(valid, mask.layout, shape)
     return operands
 
 
@@ -221,9 +205,8 @@ def _compute(
         name, layout, ratio = norm.shared[value]
         in_x = layouts.broadcast(outputs[name].shape, shape, range(len(shape)))
         statistic = outputs[name] if ratio == 1 else outputs[name] * ratio
-        return layouts.arrange(statistic, layouts.compose(in_x, layout), value.shape).astype(
-            value.dtype
-        )
+        placed = layouts.arrange(statistic, layouts.compose(in_x, layout), value.shape)
+        return placed.astype(value.dtype)
 
     return list(map(result, wanted))
 
@@ -245,9 +228,7 @@ def _call(norm: Norm, known: Known, used: Any) -> Known:
             results = sharded_like(like, compute, arrays)
     for constraint in _constraints(norm, used):
         results[0] = constraint.run(results[:1], {})[0]
-    return {
-        value: _as_type(array, value.type) for value, array in zip(wanted, results, strict=True)
-    }
+    return {v: _as_type(array, v.type) for v, array in zip(wanted, results, strict=True)}
 
 
 def _constraints(norm: Norm, used: Any) -> list[Step]:
@@ -271,8 +252,5 @@ def _runs_by_shard(norm: Norm, wanted: list[Value]) -> bool:
 
 def _as_type(array: Array, type_: Any) -> Array:
     """With the marks that the original's result had, which a loop's carry must keep."""
-    if missing := varying_type(type_) - varying_axes(array):
-        array = lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
-    if type_.weak_type:
-        array = as_weak(array)
-    return array
+    array = vary_along(varying_type(type_), array)
+    return as_weak(array) if type_.weak_type else array

@@ -1,7 +1,6 @@
 """`fuse` and `audit`, for functions of arrays."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -9,9 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
-from jax.tree_util import Partial
 
-from jaxnorm._core.trees import split_arrays
+from jaxnorm._core.trees import split_arrays, with_its_object
 from jaxnorm._fuse.program import Program
 from jaxnorm._fuse.report import Audit, rows
 from jaxnorm._fuse.rewriting import Rewritten
@@ -23,11 +21,6 @@ R = TypeVar("R")
 def check_callable(name: str, fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"{name}: fn is {fn!r:.80}, but must be a function, such as a loss.")
-
-
-def with_its_object(fn: Any) -> Any:
-    """A method as a pytree that holds its object, which can then be traced like an argument."""
-    return Partial(fn.__func__, fn.__self__) if inspect.ismethod(fn) else fn
 
 
 def _trace(fn: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any], Callable[..., Any]]:

@@ -47,7 +47,6 @@ class Mode(Enum):
 def _mode(
     layer: Any,
     tally: str | None,
-    *,
     use_running_average: bool | None,
     update_stats: bool,
     finetune: bool,
@@ -99,12 +98,12 @@ def batch_norm(
     store: Store,
     x: ArrayLike,
     limits: tuple[Limit, Limit] | None,
-    *,
     use_running_average: bool | None,
+    *,
     mask: ArrayLike | None,
-    skip: ArrayLike | None,
-    update_stats: bool,
-    finetune: bool,
+    skip: ArrayLike | None = None,
+    update_stats: bool = True,
+    finetune: bool = False,
 ) -> Array:
     """Batch norm, or renorm if there are `limits`."""
     layer, name = store.layer, type(store.layer).__name__
@@ -128,13 +127,7 @@ def batch_norm(
         _add_counters(store, renorm=limits is not None, finetune=finetune)
 
     tally = tally_in(store)
-    mode = _mode(
-        layer,
-        tally,
-        use_running_average=use_running_average,
-        update_stats=update_stats,
-        finetune=finetune,
-    )
+    mode = _mode(layer, tally, use_running_average, update_stats, finetune)
     stores = mode is not Mode.EVALUATE and update_stats and not store.initializing
     count = _counter(store, mode.value)
     if count.shape == (var.size,):  # one for each feature, flat as NNX keeps them

@@ -1,7 +1,7 @@
 """How a module hands its variables to the shared code, and Flax's dtype conventions."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape, promoted, working_dtype
-from jaxnorm._core.checks import AxesLike, Checker, without_wrapping
+from jaxnorm._core.checks import AxesLike, Checker, check_array, without_wrapping
 
-
-class Operands(NamedTuple):
-    x: Array
-    scale: Array | None
-    bias: Array | None
-    dtype: Any  # of y
+Operands = tuple[Array, Array | None, Array | None, Any]  # x, scale, bias and the dtype of y
 
 
 class Store(Protocol):
@@ -72,11 +67,7 @@ def checker(function: str, x: Array, dtype: Any) -> Checker:
 
 
 def as_array(layer: Any, x: ArrayLike, name: str = "x") -> Array:
-    try:
-        return jnp.asarray(without_wrapping(x))
-    except (TypeError, ValueError) as error:
-        message = f"{type(layer).__name__}: {name} is a {type(x).__name__}, but must be an array."
-        raise TypeError(message) from error
+    return check_array(type(layer).__name__, name, without_wrapping(x))
 
 
 def as_addend(layer: Any, x: Array, value: ArrayLike | None, name: str) -> Array | None:

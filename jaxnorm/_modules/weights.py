@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnorm._backends.spec import Arrays, Shape, working_dtype
 from jaxnorm._core.checks import AxesLike, Checker, check_integer
-from jaxnorm._functional.lengths import kernel_layout, standardize_weights, weight_norm
+from jaxnorm._functional.lengths import kernel_axes, standardize_weights, weight_norm
 from jaxnorm._functional.spectral import Order, normalize_spectrally
 from jaxnorm._modules.store import feature_shape, output_dtype
 
@@ -96,7 +96,7 @@ def spectrally_normalized(
     if wrapper.order is None:
         new = normalize_spectrally(check, u, axes, wrapper.n_steps, wrapper.epsilon, "inside")
     else:
-        v = vectors["v"].reshape([kernel.shape[i] for i in kernel_layout(check, axes).reduced])
+        v = vectors["v"].reshape([kernel.shape[i] for i in kernel_axes(check, axes)[1]])
         steps = wrapper.n_steps if update else 0
         new = normalize_spectrally(check, u, axes, steps, wrapper.epsilon, "max", v, wrapper.order)
     state = {name: getattr(new, name).reshape(old.shape) for name, old in vectors.items()}

@@ -1,6 +1,7 @@
 """The linen layers that keep running statistics."""
 
 from dataclasses import field
+from typing import Any
 
 from flax import linen as nn
 from jax import Array
@@ -79,16 +80,8 @@ class BatchNorm(nn.BatchNorm):
                 "use_running_average", self.use_running_average, use_running_average
             )
         limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
-        return batch.batch_norm(
-            LinenStore(self),
-            x,
-            limits,
-            use_running_average=use_running_average,
-            mask=mask,
-            skip=skip,
-            update_stats=update_stats,
-            finetune=finetune,
-        )
+        call: Any = {"mask": mask, "skip": skip, "update_stats": update_stats, "finetune": finetune}
+        return batch.batch_norm(LinenStore(self), x, limits, use_running_average, **call)
 
 
 class BatchRenorm(BatchNorm):

@@ -1,6 +1,7 @@
 """The one place where linen calls on NNX: for the model inside a `ToLinen`.
 
-The imports wait for such a model, so that linen works where NNX cannot be imported.
+The imports wait for such a model, so that linen works where NNX cannot be imported. Only linen's
+public functions import this file. What NNX uses of linen is handed these functions as arguments.
 """
 
 from typing import Any

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -12,17 +12,14 @@ import numpy as np
 from flax import linen as nn
 
 from jaxnorm._modules.bridges import converting, is_bridge_call
-from jaxnorm._modules.patching import (
-    Adapters,
-    can_serve,
-    closest,
-    merge_adapters,
-)
+from jaxnorm._modules.patching import Adapters, can_serve, closest, merge_adapters
 from jaxnorm._modules.subclasses import View, added_options, written
 from jaxnorm._pickles import run_recognized
 from jaxnorm.linen._batch import BatchNorm
-from jaxnorm.linen._bridge import patch_nnx
 from jaxnorm.linen._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+
+# Patches the NNX model in a `ToLinen`. It returns the copy, and whether that has any norm.
+PatchNnx = Callable[[Any, Adapters], tuple[Any, bool]]
 
 _OURS: dict[type, Any] = {
     nn.BatchNorm: BatchNorm,
@@ -40,12 +37,12 @@ _served: ContextVar[set[type] | None] = ContextVar("served", default=None)
 
 
 @contextmanager
-def patching(adapters: Adapters) -> Iterator[None]:
+def patching(adapters: Adapters, patch_nnx: PatchNnx) -> Iterator[None]:
     """Within it, norms run as ours. The adapters of an inner model add to an outer one's."""
     outer = _adapters.value
     with ExitStack() as stack:
         if outer is None:
-            stack.enter_context(nn.intercept_methods(_intercept))
+            stack.enter_context(nn.intercept_methods(partial(_intercept, patch_nnx)))
         stack.enter_context(_adapters(merge_adapters(outer or (), adapters)))
         yield
 
@@ -67,10 +64,10 @@ def _record(*classes: type) -> None:
         served.update(classes)
 
 
-def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(patch_nnx: PatchNnx, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     if is_bridge_call(context):
-        with converting(layer, _patch_bridged):
+        with converting(layer, partial(_patch_bridged, patch_nnx)):
             return method(*args, **kwargs)
     if isinstance(layer, tuple(_OURS.values())):
         _record(type(layer))
@@ -100,7 +97,7 @@ def proceed_with(
     return method(*args, **kwargs)
 
 
-def _patch_bridged(model: Any) -> Any:
+def _patch_bridged(patch_nnx: PatchNnx, model: Any) -> Any:
     model, found = patch_nnx(model, _adapters.value)
     if found:
         _record(type(model))

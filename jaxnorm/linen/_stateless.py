@@ -81,15 +81,7 @@ class LayerNorm(nn.LayerNorm):
         Returns:
             `y`, or with a residual `(y, x + residual)`.
         """
-        return stateless.layer_norm(
-            LinenStore(self),
-            x,
-            center=True,
-            mask=mask,
-            skip=skip,
-            modulation=modulation,
-            residual=residual,
-        )
+        return stateless.layer_norm(LinenStore(self), x, mask, skip, modulation, residual)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -127,15 +119,8 @@ class RMSNorm(nn.RMSNorm):
         modulation: Modulation | None = None,
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
-        return stateless.layer_norm(
-            LinenStore(self),
-            x,
-            center=False,
-            mask=mask,
-            skip=skip,
-            modulation=modulation,
-            residual=residual,
-        )
+        store = LinenStore(self)
+        return stateless.layer_norm(store, x, mask, skip, modulation, residual, center=False)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -165,9 +150,8 @@ class GroupNorm(nn.GroupNorm):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.group_norm(
-            LinenStore(self), x, self.group_size, mask=mask, skip=skip, modulation=modulation
-        )
+        store = LinenStore(self)
+        return stateless.group_norm(store, x, mask, skip, modulation, group_size=self.group_size)
 
 
 class InstanceNorm(nn.InstanceNorm):
@@ -202,9 +186,7 @@ class InstanceNorm(nn.InstanceNorm):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.instance_norm(
-            LinenStore(self), x, mask=mask, skip=skip, modulation=modulation
-        )
+        return stateless.instance_norm(LinenStore(self), x, mask, skip, modulation)
 
 
 class LocalResponseNorm(nn.Module):

@@ -34,7 +34,7 @@ class LinenStore:
 
     def operands(self, x: Array, shape: Shape, others: Sequence[Array | None]) -> Operands:
         scale, bias = self._parameter("scale", shape), self._parameter("bias", shape)
-        return Operands(x, scale, bias, output_dtype(self.layer.dtype, x, *others, scale, bias))
+        return x, scale, bias, output_dtype(self.layer.dtype, x, *others, scale, bias)
 
     def moments(self, shape: Shape, dtype: Any) -> tuple[Array, Array]:
         def create(name: str) -> Any:

@@ -20,9 +20,7 @@ from jaxnorm.nnx._store import (
     GuardsItsOptions,
     Metadata,
     NnxStore,
-    add_parameter,
-    add_statistic,
-    set_options,
+    construct,
     variable_shape,
 )
 
@@ -95,30 +93,7 @@ class BatchNorm(nnx.BatchNorm, GuardsItsOptions):
         var_init: Init = 1.0,
         frozen: bool = False,
     ) -> None:
-        set_options(
-            self,
-            num_features=num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            activation=activation,
-            use_running_average=use_running_average,
-            axis=axis,
-            momentum=momentum,
-            unbiased=unbiased,
-            virtual_batch_size=virtual_batch_size,
-            frozen=frozen,
-        )
-        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
-        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
-        add_statistic(self, "mean", mean_init, rngs)
-        add_statistic(self, "var", var_init, rngs)
+        construct(locals())
         if momentum is None:
             start_finetuning(self)
             self.counts_from_defaults = are_default_moments(mean_init, var_init)
@@ -146,16 +121,8 @@ class BatchNorm(nnx.BatchNorm, GuardsItsOptions):
         """
         given = self.use_running_average if use_running_average is None else use_running_average
         limits = (self.rmax, self.dmax) if isinstance(self, BatchRenorm) else None
-        return batch.batch_norm(
-            NnxStore(self),
-            x,
-            limits,
-            use_running_average=given,
-            mask=mask,
-            skip=skip,
-            update_stats=update_stats,
-            finetune=finetune,
-        )
+        call: Any = {"mask": mask, "skip": skip, "update_stats": update_stats, "finetune": finetune}
+        return batch.batch_norm(NnxStore(self), x, limits, given, **call)
 
     # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
     def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:

@@ -34,8 +34,7 @@ class FlaxBatchNorm(nnx.BatchNorm):
         if batch.tally_in(store) is None:
             return super().__call__(x, self.frozen or use_running_average, mask=mask)
         store.layer = _View(self)
-        call: Any = {"mask": mask, "skip": None, "update_stats": True, "finetune": False}
-        return batch.batch_norm(store, x, None, use_running_average=False, **call)
+        return batch.batch_norm(store, x, None, use_running_average=False, mask=mask)
 
 
 def take_in(layer: Any) -> None:

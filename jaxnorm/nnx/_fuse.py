@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from flax import nnx
 
+from jaxnorm._core.trees import with_its_object
 from jaxnorm._fuse import transform
 from jaxnorm._fuse.report import Audit
 
@@ -60,7 +61,7 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         with nnx.update_context(_TAG):
-            state = nnx.to_tree((transform.with_its_object(fn), args, kwargs), ctxtag=_TAG)
+            state = nnx.to_tree((with_its_object(fn), args, kwargs), ctxtag=_TAG)
             state = transform.fuse(_pure(fn))(state)
             return nnx.from_tree(state, ctxtag=_TAG, is_inner=False)[1]
 
@@ -83,5 +84,5 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     """
     transform.check_callable("audit", fn)
     with nnx.update_context(_TAG):
-        state = nnx.to_tree((transform.with_its_object(fn), args, kwargs), ctxtag=_TAG)
+        state = nnx.to_tree((with_its_object(fn), args, kwargs), ctxtag=_TAG)
         return transform.audit(_pure(fn), state)

@@ -19,7 +19,7 @@ from jaxnorm._modules.patching import (
 )
 from jaxnorm._modules.subclasses import added_options
 from jaxnorm._pickles import run_recognized
-from jaxnorm.linen._patch import patched as patch_linen
+from jaxnorm.linen._patched import patched as patch_linen
 from jaxnorm.nnx._batch import BatchNorm
 from jaxnorm.nnx._stateless import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
@@ -80,7 +80,7 @@ def patched(model: Any, adapters: Adapters) -> tuple[Any, bool]:
     layers: list[Any] = [layer for _, layer in nnx.iter_modules(model, graph=True)]
     for layer in layers:
         if isinstance(layer, nnx.bridge.ToNNX):
-            vars(layer)["to_nnx__module"] = patch_linen(layer.to_nnx__module, adapters)
+            vars(layer)["to_nnx__module"] = patch_linen(layer.to_nnx__module, adapters, patched)
         else:
             object.__setattr__(layer, "__class__", _new_class(layer, dict(adapters)))
     kinds = (*_OURS.values(), nnx.bridge.ToNNX)

@@ -14,9 +14,10 @@ from jaxnorm._functional.update_moments import Nonfinite
 from jaxnorm._modules.options import as_tuples
 from jaxnorm._modules.running import first_moments, running_norm
 from jaxnorm._modules.store import as_array
+from jaxnorm._pickles import LaterRunningOptions
 
 
-class RunningNorm(nnx.Module):
+class RunningNorm(nnx.Module, LaterRunningOptions):
     """Standardizes by the moments of all inputs so far. It has no parameters.
 
     Each field of `jaxnorm.RunningMoments` is a `BatchStat` of the same name. A training call
@@ -47,10 +48,7 @@ class RunningNorm(nnx.Module):
         ```
     """
 
-    # For layers that were pickled without these. `freeze` sets the last.
-    center: bool = True
-    nonfinite: Nonfinite = "value"
-    frozen = False
+    frozen = False  # `freeze` sets it
 
     def __init__(
         self,
@@ -109,7 +107,7 @@ class RunningNorm(nnx.Module):
         """Receives the options of `nnx.view`.
 
         Args:
-          use_running_average: Whether to evaluate.
+          use_running_average: Whether to evaluate, which leaves the layer's state as it is.
         """
         if use_running_average is not None:
             self.use_running_average = use_running_average

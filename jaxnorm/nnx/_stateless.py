@@ -21,24 +21,23 @@ from jaxnorm._modules.options import (
     as_tuples,
     count_groups,
     resolve_axis,
-    scale_initializer,
 )
-from jaxnorm.nnx._store import (
-    NO_METADATA,
-    GuardsItsOptions,
-    Metadata,
-    NnxStore,
-    add_parameter,
-    set_options,
-)
+from jaxnorm.nnx._store import NO_METADATA, GuardsItsOptions, Metadata, NnxStore, construct
 
 
 class _Additions(GuardsItsOptions):
-    """Our options' defaults, for a layer that an earlier release pickled or that was patched."""
+    """Our options' defaults, for a layer of Flax's that `patch` gave our class."""
 
     activation: Activation | None = None
     scale_offset = 0.0
     cast_before_scale = False
+
+
+def _with_axes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, in which `axis` has become Flax's options."""
+    rest = {name: value for name, value in arguments.items() if name != "axis"}
+    given = {name: rest[name] for name in ("feature_axes", "reduction_axes") if name in rest}
+    return rest | resolve_axis(type(rest["self"]).__name__, arguments["axis"], **given)
 
 
 class LayerNorm(nnx.LayerNorm, _Additions):
@@ -93,29 +92,7 @@ class LayerNorm(nnx.LayerNorm, _Additions):
         scale_offset: float = 0.0,
         cast_before_scale: bool = False,
     ) -> None:
-        axes = resolve_axis(
-            type(self).__name__, axis, feature_axes=feature_axes, reduction_axes=reduction_axes
-        )
-        set_options(
-            self,
-            num_features=num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            activation=activation,
-            scale_offset=scale_offset,
-            cast_before_scale=cast_before_scale,
-            **axes,
-        )
-        scale_init = scale_initializer(scale_init, scale_offset)
-        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
-        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
+        construct(_with_axes(locals()))
 
     def __call__(
         self,
@@ -130,15 +107,7 @@ class LayerNorm(nnx.LayerNorm, _Additions):
 
         The arguments are those of `jaxnorm.linen.LayerNorm`.
         """
-        return stateless.layer_norm(
-            NnxStore(self),
-            x,
-            center=True,
-            mask=mask,
-            skip=skip,
-            modulation=modulation,
-            residual=residual,
-        )
+        return stateless.layer_norm(NnxStore(self), x, mask, skip, modulation, residual)
 
 
 class RMSNorm(nnx.RMSNorm, _Additions):
@@ -172,30 +141,7 @@ class RMSNorm(nnx.RMSNorm, _Additions):
         bias_init: Init = initializers.zeros,
         bias_metadata: Metadata = NO_METADATA,
     ) -> None:
-        axes = resolve_axis(
-            type(self).__name__, axis, feature_axes=feature_axes, reduction_axes=reduction_axes
-        )
-        set_options(
-            self,
-            num_features=num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            activation=activation,
-            scale_offset=scale_offset,
-            cast_before_scale=cast_before_scale,
-            **axes,
-        )
-        scale_init = scale_initializer(scale_init, scale_offset)
-        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
-        if use_bias:  # Flax's layer has no such attribute, not even an empty one
-            add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
+        construct(_with_axes(locals()))
 
     def __call__(
         self,
@@ -207,15 +153,8 @@ class RMSNorm(nnx.RMSNorm, _Additions):
         modulation: Modulation | None = None,
     ) -> Any:
         """Normalizes `x`. The arguments and the result are those of `LayerNorm`."""
-        return stateless.layer_norm(
-            NnxStore(self),
-            x,
-            center=False,
-            mask=mask,
-            skip=skip,
-            modulation=modulation,
-            residual=residual,
-        )
+        store = NnxStore(self)
+        return stateless.layer_norm(store, x, mask, skip, modulation, residual, center=False)
 
 
 class GroupNorm(nnx.GroupNorm, _Additions):
@@ -259,29 +198,7 @@ class GroupNorm(nnx.GroupNorm, _Additions):
         scale_offset: float = 0.0,
     ) -> None:
         num_groups = count_groups(num_features, num_groups, group_size)
-        set_options(
-            self,
-            num_features=num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            activation=activation,
-            scale_offset=scale_offset,
-            num_groups=num_groups,
-            group_size=num_features // num_groups,
-            reduction_axes=reduction_axes,
-            axis=axis,
-            feature_axis=axis,
-        )
-        scale_init = scale_initializer(scale_init, scale_offset)
-        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
-        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
+        construct(locals() | {"group_size": num_features // num_groups, "feature_axis": axis})
 
     def __call__(
         self,
@@ -292,7 +209,7 @@ class GroupNorm(nnx.GroupNorm, _Additions):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.group_norm(NnxStore(self), x, mask=mask, skip=skip, modulation=modulation)
+        return stateless.group_norm(NnxStore(self), x, mask, skip, modulation)
 
 
 class InstanceNorm(nnx.InstanceNorm, _Additions):
@@ -324,26 +241,7 @@ class InstanceNorm(nnx.InstanceNorm, _Additions):
         activation: Activation | None = None,
         scale_offset: float = 0.0,
     ) -> None:
-        axes = resolve_axis(type(self).__name__, axis, feature_axes=feature_axes)
-        set_options(
-            self,
-            num_features=num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            activation=activation,
-            scale_offset=scale_offset,
-            **axes,
-        )
-        scale_init = scale_initializer(scale_init, scale_offset)
-        add_parameter(self, "scale", use_scale, scale_init, scale_metadata, rngs)
-        add_parameter(self, "bias", use_bias, bias_init, bias_metadata, rngs)
+        construct(_with_axes(locals()))
 
     def __call__(
         self,
@@ -354,9 +252,7 @@ class InstanceNorm(nnx.InstanceNorm, _Additions):
         modulation: Modulation | None = None,
     ) -> Array:
         """Normalizes `x`. The arguments are those of `LayerNorm`."""
-        return stateless.instance_norm(
-            NnxStore(self), x, mask=mask, skip=skip, modulation=modulation
-        )
+        return stateless.instance_norm(NnxStore(self), x, mask, skip, modulation)
 
 
 class LocalResponseNorm(nnx.Module):

@@ -14,7 +14,7 @@ from flax.nnx.nn import dtypes
 from jax import Array
 
 from jaxnorm._backends.spec import Shape
-from jaxnorm._modules.options import Init, as_tuples, initial_value
+from jaxnorm._modules.options import as_tuples, initial_value, scale_initializer
 from jaxnorm._modules.store import Operands, output_dtype
 from jaxnorm._modules.subclasses import contested, declared, refuse_clashes
 
@@ -34,27 +34,32 @@ def variable_shape(num_features: int | Sequence[int]) -> Shape:
     return tuple(num_features) if isinstance(num_features, Sequence) else (num_features,)
 
 
-def add_parameter(
-    layer: Any, name: str, used: bool, init: Init, metadata: Metadata, rngs: nnx.Rngs
-) -> None:
-    """Adds the scale or the bias, once the layer has its options. Flax draws keys in that order."""
-    if not used:
-        setattr(layer, name, nnx.data(None))
-        return
+def construct(arguments: Mapping[str, Any]) -> None:
+    """Gives a layer its options and its variables, from its constructor's `arguments` by name."""
+    layer, rngs = arguments["self"], arguments["rngs"]
+    options = {
+        name: as_tuples(value)
+        for name, value in arguments.items()
+        if name not in ("self", "rngs") and not name.endswith(("_init", "_metadata"))
+    }
+    _set_options(layer, options)
     shape = variable_shape(layer.num_features)
-    value = initial_value(name, init, rngs.params(), shape, layer.param_dtype)
-    setattr(layer, name, nnx.Param(value, **metadata))
-
-
-def add_statistic(layer: Any, name: str, init: Init, rngs: nnx.Rngs) -> None:
-    key = rngs.params() if callable(init) else None
+    for name in ("scale", "bias"):  # Flax draws their keys in this order
+        if options[f"use_{name}"]:
+            init = arguments[f"{name}_init"]
+            if name == "scale":
+                init = scale_initializer(init, options.get("scale_offset", 0.0))
+            value = initial_value(name, init, rngs.params(), shape, layer.param_dtype)
+            setattr(layer, name, nnx.Param(value, **arguments[f"{name}_metadata"]))
+        elif name == "scale" or not isinstance(layer, nnx.RMSNorm):  # Flax's has no `bias` at all
+            setattr(layer, name, nnx.data(None))
     dtype = jax.dtypes.canonicalize_dtype(float if layer.param_dtype == np.float64 else np.float32)
-    value = initial_value(name, init, key, variable_shape(layer.num_features), dtype)
-    setattr(layer, name, nnx.BatchStat(value))
+    for name in ("mean", "var") if isinstance(layer, nnx.BatchNorm) else ():
+        key = rngs.params() if callable(init := arguments[f"{name}_init"]) else None
+        setattr(layer, name, nnx.BatchStat(initial_value(name, init, key, shape, dtype)))
 
 
-def set_options(layer: Any, **options: Any) -> None:
-    options = {name: as_tuples(value) for name, value in options.items()}
+def _set_options(layer: Any, options: dict[str, Any]) -> None:
     if names := contested(type(layer)):
         given = {name: options.get(name, default) for name, default in names.items()}
         refuse_clashes(layer, declared(type(layer)) | vars(layer), given)
@@ -74,14 +79,14 @@ class GuardsItsOptions:
         super().__init_subclass__(**kwargs)
         if "__init__" not in vars(cls) or cls.__module__.startswith("jaxnorm."):
             return
-        construct = cls.__init__
+        original = cls.__init__
 
-        @wraps(construct)
+        @wraps(original)
         def checked(self: Any, *args: Any, **kwargs: Any) -> None:
             given = _given.get({})
             token = _given.set(given)
             try:
-                construct(self, *args, **kwargs)
+                original(self, *args, **kwargs)
             finally:
                 _given.reset(token)
             refuse_clashes(self, vars(self), given.get(id(self), {}))
@@ -116,7 +121,7 @@ class NnxStore:
             values = {n: v for n, v in zip(names, rest, strict=True) if n in ("scale", "bias")}
         dtype = output_dtype(layer.dtype, x, *others, *values.values())
         scale, bias = (_unflatten(values.get(name), shape) for name in ("scale", "bias"))
-        return Operands(x, scale, bias, dtype)
+        return x, scale, bias, dtype
 
     def moments(self, shape: Shape, dtype: Any) -> tuple[Array, Array]:
         return _unflatten(self.read("mean"), shape), _unflatten(self.read("var"), shape)

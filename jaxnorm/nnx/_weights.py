@@ -14,7 +14,9 @@ from jaxnorm._functional.lengths import check_rule, l2_normalize
 from jaxnorm._functional.spectral import Order
 from jaxnorm._modules import weights
 from jaxnorm._modules.options import as_tuples
+from jaxnorm._pickles import LaterSpectralOptions, convert_tables
 from jaxnorm.nnx._by_path import ByPath, Path
+from jaxnorm.nnx._running import RunningNorm
 from jaxnorm.nnx._twin import call_with
 
 _KERNELS = nnx.PathContains("kernel")
@@ -63,9 +65,7 @@ def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
 class _Wrapper(nnx.Module):
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
-        for name in ("scales", "batch_stats"):  # 0.2.0 pickled these with tuples for keys
-            if isinstance(table := vars(self).get(name), dict):
-                vars(self)[name] = ByPath(table)
+        convert_tables(self, ByPath)
 
     # `nnx.update` calls this for a key that we lack. Ported variables have linen's keys, such as
     # "layer_instance/kernel/scale".
@@ -118,7 +118,7 @@ class WeightNorm(_Wrapper, nnx.WeightNorm):
         return call_with(self.layer_instance, _changed(self, weights.normalized), args, kwargs)
 
 
-class SpectralNorm(_Wrapper, nnx.SpectralNorm):
+class SpectralNorm(_Wrapper, nnx.SpectralNorm, LaterSpectralOptions):
     """Runs a layer with `jaxnorm.spectral_norm` of each parameter that has two or more axes.
 
     It has the options and the variables of `flax.nnx.SpectralNorm`. Unlike that, it never
@@ -132,9 +132,6 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
     """
 
     batch_stats: Any
-    # For layers that were pickled without these.
-    feature_axes: Any = -1
-    order: Order | None = None
 
     def __init__(
         self,
@@ -179,15 +176,7 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm):
                     self.batch_stats[str((*path, name))].set_value(value)
         return call_with(self.layer_instance, kernels, (x,), kwargs)
 
-    # nnx.view_info reads this docstring, and needs its arguments indented by two spaces.
-    def set_view(self, use_running_average: bool | None = None) -> None:
-        """Receives the options of `nnx.view`.
-
-        Args:
-          use_running_average: Whether to leave `u` and `sigma` as they are.
-        """
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
+    set_view = RunningNorm.set_view
 
 
 class WeightStandardization(_Wrapper):

@@ -76,19 +76,8 @@ def batch_renorm(
     `initial_avg_mean` and `initial_avg_var` set what their names say. Chainer 7.8 misplaces
     them: it drops the first and starts the mean at the second.
     """
-    options = batch_norm(
-        size=size,
-        decay=decay,
-        eps=eps,
-        dtype=dtype,
-        use_gamma=use_gamma,
-        use_beta=use_beta,
-        initial_gamma=initial_gamma,
-        initial_beta=initial_beta,
-        initial_avg_mean=initial_avg_mean,
-        initial_avg_var=initial_avg_var,
-    )
-    return options | {"rmax": rmax, "dmax": dmax}
+    shared = {name: value for name, value in locals().items() if name not in ("rmax", "dmax")}
+    return batch_norm(**shared) | {"rmax": rmax, "dmax": dmax}
 
 
 def layer_norm(

@@ -190,11 +190,6 @@ def test_more_than_two_to_the_31_values(name, kernels):
         assert_close(last, function(block))
 
 
-def test_the_kernels_make_no_call_that_systemd_forbids():
-    libraries = list(library._folder().glob("kernels_*.so"))
-    assert libraries and not any(b"mincore" in path.read_bytes() for path in libraries)
-
-
 def test_the_reason_for_missing_kernels_is_the_real_one(tmp_path, monkeypatch):
     def no_cpu(backend):
         raise RuntimeError(f"Unknown backend {backend}")

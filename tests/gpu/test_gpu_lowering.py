@@ -128,15 +128,13 @@ def test_tiles_cover_every_width_with_aligned_loads(rows, itemsize):
         assert tiles.vector * itemsize == 16 or width % 8 or rows == 1
 
 
-def test_backward_blocks_follow_the_card_the_registers_and_the_traffic():
-    def blocks(rows, width, multiprocessors=100, shared=227 * 1024):
-        return Tiles(1, rows, width, 2).backward_blocks(multiprocessors, shared, sums=2)
-
-    assert blocks(2**20, 8192) == 200 and blocks(2**20, 8192, multiprocessors=150) == 300
-    assert blocks(2**20, 128) == 500
-    assert blocks(2**20, 8192, shared=99 * 1024) == 100
-    rows = 10_000
-    assert 0.04 < blocks(rows, 128) * 2 * 2 * 4 / (5 * rows * 2) < 0.06
+@pytest.mark.parametrize("shared", [99 * 1024, 227 * 1024])
+def test_backward_blocks_fill_the_card_and_fit_its_shared_memory(shared):
+    for width in range(128, MAX_WIDTH + 1, 128):
+        tiles = Tiles(1, 2**20, width, 2)
+        each, left_over = divmod(tiles.backward_blocks(100, shared, sums=2), 100)
+        assert each >= 1 and not left_over
+        assert each * 2 * 4 * tiles.height * width <= shared
 
 
 @with_kernels

@@ -29,25 +29,32 @@ def missing_device(platform: str) -> str | None:
 def select(call: ops.Call) -> Kernel | Refusal:
     if refusal := SUPPORT.refusal(call):
         return refusal
-    if isinstance(call.spec, WindowSpec):
-        kernel = Kernel(partial(calls.run_lrn, call), _why_xla_is_faster_at_lrn(call))
-    else:
-        view = find_view(call.spec, call.x.shape, call.op in ops.WHOLE_PASSES)
-        if view is None:
-            return Refusal("no CPU kernel has this order of reduced, feature and other axes")
-        if call.spec.epsilon_rule != "inside" and view.kernel != "rows":
-            return Refusal(f"only the last axes take the epsilon rule {call.spec.epsilon_rule!r}")
-        mask = call.operands.get("mask")
-        if mask is not None and any(mask.shape[axis] != 1 for axis in view.unmasked_axes):
-            return Refusal(
-                "the CPU kernels take no mask that varies along the features, so give it size 1 "
-                "there"
-            )
-        kernel = Kernel(
-            partial(calls.run_norm, call, view), _why_xla_is_faster(call, call.spec, view)
+    answer = _select_lrn(call) if isinstance(call.spec, WindowSpec) else _select_norm(call)
+    if isinstance(answer, Kernel) and (problem := library.load().problem):
+        return Refusal(problem)
+    return answer
+
+
+def _select_norm(call: ops.Call[Spec]) -> Kernel | Refusal:
+    view = find_view(call.spec, call.x.shape, call.op in ops.WHOLE_PASSES)
+    if view is None:
+        return Refusal("no CPU kernel has this order of reduced, feature and other axes")
+    if call.spec.epsilon_rule != "inside" and view.kernel != "rows":
+        return Refusal(f"only the last axes take the epsilon rule {call.spec.epsilon_rule!r}")
+    mask = call.operands.get("mask")
+    if mask is not None and any(mask.shape[axis] != 1 for axis in view.unmasked_axes):
+        return Refusal(
+            "the CPU kernels take no mask that varies along the features, so give it size 1 there"
         )
-    problem = library.load().problem
-    return Refusal(problem) if problem else kernel
+    return Kernel(partial(calls.run_norm, call, view), _why_xla_is_faster(call, view))
+
+
+def _select_lrn(call: ops.Call[WindowSpec]) -> Kernel:
+    _, channels, inner = lrn_sizes(call.spec, call.x.shape)
+    if call.x.size < _FEWEST_VALUES["lrn"]:
+        return Kernel(partial(calls.run_lrn, call), _TOO_SMALL)
+    run = channels if inner == 1 else inner
+    return Kernel(partial(calls.run_lrn, call), _if_short(run, _SHORTEST_LRN_RUN))
 
 
 # Where XLA is faster than a kernel, as measured in whole steps and in scans.
@@ -61,11 +68,11 @@ def _if_short(run: int, shortest: int) -> str | None:
     return f"XLA is faster on runs of only {run} values" if run < shortest else None
 
 
-def _why_xla_is_faster(call: ops.Call, spec: Spec, view: View) -> str | None:
+def _why_xla_is_faster(call: ops.Call[Spec], view: View) -> str | None:
     if call.x.size < _FEWEST_VALUES[view.kernel]:
         return _TOO_SMALL
-    is_plain = spec.center and not {"mask", "residual"} & call.operands.keys()
-    if view.kernel == "rows" and view.sizes[2] >= 4 and is_plain and spec.epsilon_rule == "inside":
+    is_plain = call.spec.center and not {"mask", "residual"} & call.operands.keys()
+    if view.kernel == "rows" and view.sizes[2] >= 4 and is_plain:
         return None  # one loop crosses narrow groups
     if view.kernel != "channels":
         return _if_short(view.sizes[-1], SHORTEST_RUN)
@@ -75,11 +82,3 @@ def _why_xla_is_faster(call: ops.Call, spec: Spec, view: View) -> str | None:
     if "mask" in call.operands:
         return _if_short(groups * width if after == 1 else after, SHORTEST_RUN)
     return None
-
-
-def _why_xla_is_faster_at_lrn(call: ops.Call) -> str | None:
-    assert isinstance(call.spec, WindowSpec)
-    _, channels, inner = lrn_sizes(call.spec, call.x.shape)
-    if call.x.size < _FEWEST_VALUES["lrn"]:
-        return _TOO_SMALL
-    return _if_short(channels if inner == 1 else inner, _SHORTEST_LRN_RUN)

@@ -87,19 +87,17 @@ def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options
     return {name: a.reshape(likes[name].shape) for name, a in zip(likes, arrays, strict=True)}
 
 
-def run_lrn(call: Call, operands: Arrays) -> Arrays:
+def run_lrn(call: Call[WindowSpec], operands: Arrays) -> Arrays:
     spec = call.spec
-    assert isinstance(spec, WindowSpec)
     window = {"before": np.int64(spec.before), "after": np.int64(spec.after)}
     constants = {name: np.float64(getattr(spec, name)) for name in ("k", "alpha", "beta")}
     call = replace(call, spare_dy=None)  # it reads dy again where u is extreme
     return _ffi_call(call, "lrn", lrn_sizes(spec, call.x.shape), operands, **window, **constants)
 
 
-def run_norm(call: Call, view: View, operands: Arrays) -> Arrays:
+def run_norm(call: Call[Spec], view: View, operands: Arrays) -> Arrays:
     """Runs a kernel, and leaves to XLA the conversions and residual sums that it lacks."""
     spec, x, operands = call.spec, operands["x"], dict(operands)
-    assert isinstance(spec, Spec)
     compiled_in = x.dtype == spec.dtype or {x.dtype.name, spec.dtype.name} == _MIXED_DTYPES
     adds = view.kernel == "rows" and compiled_in
     results = {}
@@ -142,10 +140,9 @@ def _kernel_results(call: Call, operands: Arrays) -> tuple[str, ...]:
     return tuple(name for name in call.op.results if name in wanted)
 
 
-def _small_operands(call: Call, view: View, operands: Arrays) -> Arrays:
+def _small_operands(call: Call[Spec], view: View, operands: Arrays) -> Arrays:
     """The parameters and the mask, in the shapes and the dtype that the kernel takes."""
     spec, shape = call.spec, call.x.shape
-    assert isinstance(spec, Spec)
     dtype, small = working_dtype(call.x.dtype, spec.dtype), {}
     if "mask" in operands:
         full = [1 if axis in view.unmasked_axes else n for axis, n in enumerate(shape)]

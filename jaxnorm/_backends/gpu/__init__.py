@@ -71,12 +71,11 @@ def _is_by_rows(spec: Spec, shape: Shape) -> bool:
     return bool(last) and spec.reduced == spec.features[-len(last) :] == last and is_in_order
 
 
-def _run(call: Call, tiles: Tiles, operands: Arrays) -> Arrays:
+def _run(call: Call[Spec], tiles: Tiles, operands: Arrays) -> Arrays:
     """Calls a kernel, with its operands and results reshaped to and from those of `Tiles`."""
     from jaxnorm._backends.gpu import kernels
 
     spec = call.spec
-    assert isinstance(spec, Spec)
     # Too few rows for one tile are filled up. A row with a cotangent of zero adds no gradient.
     filled = replace(tiles, rows=max(tiles.rows, tiles.height))
 
