@@ -78,7 +78,7 @@ def test_residual(api, name, dtypes):
 def test_half_precision_input_reaches_the_kernel_unconverted(api, kernels):
     text = jax.jit(Layer(api, "LayerNorm", 2).run).lower(X.astype("bfloat16")).as_text()
     (call,) = (line for line in text.splitlines() if "@jaxnorm(" in line)
-    assert re.search(r"\(.*tensor<144xbf16>.*\) -> \(tensor<144xf32>", call)
+    assert re.search(r"\(.*tensor<4x6x3x2xbf16>.*\) -> \(tensor<4x6x3x2xf32>", call)
 
 
 @both_apis

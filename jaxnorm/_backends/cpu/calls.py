@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import jax
@@ -65,16 +66,18 @@ def lrn_sizes(spec: WindowSpec, shape: Shape) -> Shape:
 
 
 def _ffi_call(call: Call, kernel: str, sizes: Shape, operands: Arrays, **options: Any) -> Arrays:
-    # Arrays go flat. Axes of size 1 leave XLA a choice of layouts, between which it would copy.
-    operands = {name: array.ravel() for name, array in operands.items()}
-    likes = {name: call.result_type(name) for name in call.results}
-    types = {name: like.update(shape=(like.size,)) for name, like in likes.items()}
+    types = likes = {name: call.result_type(name) for name in call.results}
+    # An inner axis of size 1 leaves XLA a choice of layouts, between which it would copy. Flat
+    # arrays leave it none. Elsewhere they would only slow down the loops that read the results.
+    if 1 in dropwhile(lambda n: n == 1, call.x.shape):
+        operands = {name: array.ravel() for name, array in operands.items()}
+        types = {name: like.update(shape=(like.size,)) for name, like in likes.items()}
     aliases = {}
     # Then XLA finds dx no buffer of its own, and so need not wait until another's readers are done.
     if call.spare_dy is not None and "dx" in types and operands["dy"].dtype == call.x.dtype:
         aliases[list(operands).index("dy")] = call.results.index("dx")
         operands = operands | {"dy": operands["dy"].reshape(call.spare_dy)}
-        types["dx"] = types["dx"].update(shape=call.spare_dy)
+        types = types | {"dx": likes["dx"].update(shape=call.spare_dy)}
     arrays = jax.ffi.ffi_call(library.TARGET, list(types.values()), input_output_aliases=aliases)(
         *operands.values(),
         version=np.int64(library.CONTRACT_VERSION),
