@@ -27,31 +27,18 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - Start: index.md
-  - Switch a model:
-      - fuse.md
-      - switching.md
-  - The layers:
-      - layers.md
-      - weights.md
-      - recipes.md
-  - State:
-      - state.md
-      - moments.md
-  - Scale:
-      - devices.md
-  - Port:
-      - porting.md
-  - Speed:
-      - backends.md
-      - performance.md
-      - gpu.md
+  - index.md
+  - layers.md
+  - switching.md
+  - state.md
+  - moments.md
+  - devices.md
+  - porting.md
+  - speed.md
   - Reference:
       - Functions: api/functions.md
       - Linen: api/linen.md
       - NNX: api/nnx.md
       - Equinox: api/equinox.md
       - Porting: api/porting.md
-  - Internals:
-      - architecture.md
-      - gradients.md
+  - architecture.md

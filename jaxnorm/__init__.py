@@ -25,7 +25,7 @@ from jaxnorm._functional.update_moments import update_moments
 from jaxnorm._fuse.report import Audit
 from jaxnorm._fuse.transform import audit, fuse
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Audit",

@@ -4,7 +4,7 @@
 
 XLA compiles each layer, forward plus backward, for an H100 or another card. Each launch in the
 result is charged for what it reads and writes, in units of the input's size: passes.
-Caches are ignored and nothing is run. docs/gpu.md lists the packages that this needs.
+Caches are ignored and nothing is run. docs/speed.md lists the packages that this needs.
 """
 
 import argparse

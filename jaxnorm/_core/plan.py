@@ -74,7 +74,10 @@ class Plan:
         return count(self.spec, inputs["x"], inputs.get("mask"))
 
     def _corrected(self, batch: Moments, inputs: Arrays) -> Arrays:
-        """Renorm's `r` and `d`, and the parameters that also turn `h` into `h * r + d`."""
+        """Renorm's `r` and `d`, and the parameters that also turn `h` into `h * r + d`.
+
+        Both count as constants, so finite differences match the gradient only where both clip.
+        """
         if not self.renorm:
             return {}
         mean, var, rmax, dmax = (jnp.asarray(inputs[n], batch.var.dtype) for n in RENORM_INPUTS)

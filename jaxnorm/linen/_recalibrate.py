@@ -33,6 +33,7 @@ def recalibrate(
     Flax's own `BatchNorm` counts too. Each layer that is not frozen normalizes with its batch's
     statistics meanwhile, whatever mode the model is called in. So call it in evaluation mode, which
     keeps dropout off. A layer that these calls do not use keeps its statistics, with a warning.
+    Masks and `unbiased` apply. A batch that is not finite is skipped.
 
     Args:
         model: The model.

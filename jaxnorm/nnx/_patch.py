@@ -48,8 +48,11 @@ ORIGIN = "_jaxnorm_origin"  # on a class made here: the class that it came from
 def patch(model: Model, *, adapters: Mapping[Any, Adapter] | None = None) -> Model:
     """Returns `model` with each of Flax's norms running as jaxnorm's.
 
-    The result is a copy that shares the variables of `model`, whose own layers are unchanged. A
-    layer that jaxnorm cannot serve exactly stays as it is. If there is nothing to patch, it warns.
+    The result is a copy that shares the variables of `model`, whose own layers are unchanged. If
+    there is nothing to patch, it warns. It misses a layer made in a call, or held by a closure.
+
+    It keeps the layers that `jaxnorm.linen.patch` keeps, a `GroupNorm` with `reduction_axes`, and a
+    layer with both positive and negative axes, which may be repeats.
 
     Args:
         model: The model.

@@ -56,8 +56,8 @@ def batch_norm(
     `brew`'s `init_scale` is the layer's `scale_init_value`. `num_batches` counts the devices that
     share statistics, and is ignored: give our layer an `axis_name` for that.
 
-    The running variance is biased, as in Caffe2's CPU code of that version. Its cuDNN code stored
-    the unbiased one, so set `unbiased=True` to go on training a model that ran on a GPU.
+    The running variance is biased, as in Caffe2's CPU code of that version. Its cuDNN code, and
+    later versions, stored the unbiased one: set `unbiased=True` to go on training such a model.
     """
     where = "porting.caffe2.batch_norm"
     _options.check_names(where, netdef, (*_NO_EFFECT, "num_batches"))

@@ -1,7 +1,8 @@
 """The links of Chainer 7.8, and its local response normalization.
 
 Chainer's features start at axis 1. Unless you pass its `axis`, add our `axis=1` if you keep that
-layout. Each `initial_*` argument is a number, an array or a JAX initializer.
+layout, or `axis=(1, 2)` for a `size` of two axes. Each `initial_*` argument is a number, an array
+or a JAX initializer.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,8 @@
 
 Each function takes the constructor's arguments, or `**layer.get_config()`. An initializer is one
 of Keras's constant ones, a number, an array or a JAX initializer. Regularizers and constraints
-belong to the loss and the optimizer in JAX, so they must be `None`.
+belong to the loss and the optimizer in JAX, so they must be `None`. Keras's masks lack the last
+axis, so pass `mask[..., None]`. A mixed dtype policy sets only the dtype of the result.
 """
 
 import math
@@ -39,8 +40,10 @@ def batch_norm(
     """The options for `BatchNormalization`, whose running variance is biased.
 
     With `renorm=True` they are for our `BatchRenorm`; see `batch_renorm`. `trainable=False`
-    becomes the module's `frozen=True`. `synchronized` adds nothing: under `jit` our statistics
-    span a sharded batch, and under `shard_map` or `pmap` you add `axis_name`.
+    becomes the module's `frozen=True`, which leaves the parameters to your optimizer's mask.
+    `synchronized` adds nothing: under `jit` our statistics span a sharded batch, and under
+    `shard_map` or `pmap` you add `axis_name`. To go on training from tf.keras 2's fused batch norm,
+    set `unbiased=True`.
     """
     where = "porting.keras.batch_norm"
     options = {"axis": _hashable(axis), "momentum": momentum, "epsilon": epsilon, "unbiased": False}

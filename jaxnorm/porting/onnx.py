@@ -77,6 +77,9 @@ def group_norm(num_groups: int, epsilon: float = 1e-5, stash_type: int = 1) -> O
 
     Opset 18 has a scale and bias for each group, and we have them for each channel. Pass the
     number of channels to `variables` as `shape`.
+
+    PyTorch exports group norm as `InstanceNormalization` with a constant for each group. Give
+    `variables` the names of the real scale and bias, from the next `Mul` and `Add`, and `shape`.
     """
     return {"num_groups": num_groups, "epsilon": epsilon}
 

@@ -9,7 +9,7 @@ import pytest
 from jaxnorm._backends.gpu.tiles import THREADS, Tiles
 
 if importlib.util.find_spec("jax_cuda13_plugin") is None:
-    pytest.skip("needs the packages that docs/gpu.md lists", allow_module_level=True)
+    pytest.skip("needs the packages that docs/speed.md lists", allow_module_level=True)
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "benchmarks"))
 passes = importlib.import_module("gpu_passes")

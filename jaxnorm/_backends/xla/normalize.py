@@ -6,6 +6,9 @@
     dscale = sum(dz * h)                   dbias = sum(dz)
     dx = rstd * (g - mean(g) - h * mean(g * h))
 
+For m values, dh_i/dx_j = rstd * (delta_ij - 1 / m - h_i * h_j / m), and dx follows from that.
+Without centring, mean(g) drops out. Padding has no part in the statistics, so its dx is rstd * g.
+
 Each pass recomputes `h` from `x`. Left to itself, XLA would notice the repetition and store `h`
 or the activation's slope instead, which costs more. So each pass of the gradient takes its own
 copy of the statistics from behind a `barrier`.
