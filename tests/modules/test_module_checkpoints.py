@@ -126,9 +126,10 @@ def test_saved_nested_variables_still_open(api, path):
     assert_close(by_path(jax.jit(apply)(loaded)), saved[api]["results"], floor=1.0)
 
 
-def test_patched_models_and_states_that_were_pickled_give_their_old_outputs():
-    """Each model has a hand-written layer that its release recognized."""
-    saved = pickle.loads((Path(__file__).with_name("saved") / "0.3.0-patched.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_patched_models_and_states_that_were_pickled_give_their_old_outputs(release):
+    path = Path(__file__).with_name("saved") / f"{release}-patched.pickle"
+    saved = pickle.loads(path.read_bytes())
     x = saved["x"]
     model, y = saved["nnx"]
     assert_close(model(x), y)
