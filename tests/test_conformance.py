@@ -23,6 +23,9 @@ from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
 from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
+from jaxnorm._core.normalize import normalize
+from jaxnorm._core.plan import Plan
+from jaxnorm._core.routing import current_route
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -209,6 +212,15 @@ def test_backends_refuse_what_they_do_not_list(backend, op):
         for name, changed in unlisted:
             assert name in support.refusal(changed).reason
             assert isinstance(backend.select(changed), Refusal)
+
+
+def test_an_operand_that_is_not_declared_is_refused():
+    x = jnp.ones((2, 3))
+    spec = Spec((1,), (1,), 0.1, x.dtype)
+    with pytest.raises(TypeError, match=r"does not declare.*gate"):
+        normalize(Plan(current_route("layer_norm"), spec), {"x": x, "gate": x})
+    with pytest.raises(TypeError, match="but was given"):
+        ops.Call(ops.MOMENTS, spec, {"x": x, "scale": x}, ("mean",))
 
 
 REPLAY = shlex.split(os.environ.get("JAXNORM_REPLAY", ""))

@@ -114,11 +114,8 @@ def batch_renorm(
         dmax: At least 0; may be traced. `rmax=1, dmax=0` is batch norm.
     """
     options = dict(locals())
-    check, limits = (
-        Checker("batch_renorm", options.pop("x")),
-        (options.pop("rmax"), options.pop("dmax")),
-    )
-    return normalize_batch(check, limits=limits, **options)[:2]
+    options["limits"] = options.pop("rmax"), options.pop("dmax")
+    return normalize_batch(Checker("batch_renorm", options.pop("x")), **options)[:2]
 
 
 def renorm_schedule(

@@ -92,9 +92,8 @@ def _compute(
     if not with_statistics:
         return results
     x = results.get("total", x)
-    size, mean, var = lax.stop_gradient(
-        (plan.size(inputs, outputs), outputs["mean"], outputs["var"])
-    )
+    size = lax.stop_gradient(plan.size(inputs, outputs))
+    mean, var = lax.stop_gradient((outputs["mean"], outputs["var"]))
     moved = total(_change_of_sums(spec, *vary_together((x, mean, mask))))
     moved /= jnp.maximum(size, 1)[None]
     if spec.center:

@@ -25,7 +25,7 @@ class _WindowPlan:
 
     route: Route
     spec: WindowSpec
-    sync, is_fused = None, False
+    sync, is_fused = None, False  # as `choose_derivative` reads a plan
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         return run(self.route, Call(LRN_FORWARD, self.spec, inputs, ("y",))), inputs

@@ -285,7 +285,7 @@ def standardize(
 
     Args:
         x: Like the example of `init_moments`, with any leading axes. Parts whose example was an
-            integer or `None` pass through.
+            integer or `None` pass through. Other integers take the dtype of their moments.
         moments: The running moments.
         epsilon: Keeps the divisor from zero.
         clip: If given, results are limited to between `-clip` and `clip`.

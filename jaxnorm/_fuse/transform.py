@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxnorm._core.trees import split_arrays, with_its_object
+from jaxnorm._fuse.matching import DIFFERENTIATED
 from jaxnorm._fuse.program import Program
 from jaxnorm._fuse.report import Audit, rows
 from jaxnorm._fuse.rewriting import Rewritten
@@ -102,6 +103,8 @@ def _warn(fn: Any, body: Rewritten) -> None:
     if found:
         first = found[0]
         cause = f"The norm at {first.file}:{first.line} is kept, as {first.reason}. See audit."
+    elif any(step.is_differentiated for step in body.program.steps):
+        cause = f"If it has one, {DIFFERENTIATED}."
     name = getattr(fn, "__name__", type(fn).__name__)
     warnings.warn(f"fuse: {name} has no norm to fuse, so it runs as it is. {cause}", stacklevel=3)
 

@@ -55,6 +55,7 @@ def freeze(model: nnx.Module) -> None:
     That is each `BatchNorm`, Flax's too, each `BatchRenorm` and each `RunningNorm`, and the batch
     norms behind `nnx.bridge`. They then evaluate in every mode, and `train()` does not undo it.
     Their parameters still get gradients. `model.set_attributes(frozen=False)` undoes it.
+    A layer of Flax's gets a subclass that knows `frozen`, and keeps that.
 
     Raises:
         ValueError: If the model has no such layer, or a hand-written one. Nothing changes then.

@@ -92,6 +92,12 @@ def test_a_transform_around_it(name, transform):
     assert_close(got, expected, floor=1)
 
 
+def test_the_warning_names_grad_even_where_that_hides_the_norm():
+    gradient = jax.grad(lambda x: jnp.sin(jax.nn.standardize(x)).sum())
+    with pytest.warns(UserWarning, match="put fuse inside grad"):
+        jax.eval_shape(jaxnorm.fuse(gradient), jnp.ones((4, 8)))
+
+
 def test_around_grad_nothing_is_fused_and_it_warns():
     step = jax.grad(summed(HIGHER_ORDER["scan"]))
     for function in (step, jax.grad(summed(block))):
