@@ -26,7 +26,7 @@ from jaxnorm.nnx._store import NO_METADATA, GuardsItsOptions, Metadata, NnxStore
 
 
 class _Additions(GuardsItsOptions):
-    """Our options' defaults, for a layer of Flax's that `patch` gave our class."""
+    """Our options' defaults, for a layer that `patch` gave our class, or pickled without them."""
 
     activation: Activation | None = None
     scale_offset = 0.0

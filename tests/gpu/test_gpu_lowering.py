@@ -137,6 +137,12 @@ def test_backward_blocks_fill_the_card_and_fit_its_shared_memory(shared):
         assert each * 2 * 4 * tiles.height * width <= shared
 
 
+def test_partial_sums_are_a_twentieth_of_a_small_inputs_traffic():
+    rows = 10_000
+    blocks = Tiles(1, rows, 128, 2).backward_blocks(100, 227 * 1024, sums=2)
+    assert 0.04 < blocks * 2 * 2 * 4 / (5 * rows * 2) < 0.06
+
+
 @with_kernels
 @pytest.mark.parametrize(
     ("layer", "shape", "reason"),
