@@ -72,8 +72,10 @@ def operation(
     scale, bias, skip, dy, dtotal = map(wide, (scale, bias, skip, dy, dtotal))
     total = wide((wide(x) + wide(residual)).astype(x.dtype))
     mask = np.broadcast_to(mask, x.shape)
-    kept = mask | (np.abs(total) < 1e19)
-    skip = np.where(mask | (np.abs(skip) < 1e19), skip, 0)
+    is_exact = spec.policy in ("exact", "floored")
+    kept = mask | (np.abs(total) < 1e19) | is_exact
+    if spec.policy == "layer":
+        skip = np.where(mask | (np.abs(skip) < 1e19), skip, 0)
     x, count = np.where(kept, total, 0), mask.sum(spec.reduced, keepdims=True)
     others = tuple(axis for axis in range(x.ndim) if axis not in spec.features)
 
@@ -81,17 +83,21 @@ def operation(
         own = values.sum(spec.reduced, keepdims=True) / np.maximum(count, 1)
         return wide(statistics.get(name, own))
 
-    mean = average("mean", x * mask) * spec.center
-    var = average("var", (x - mean) ** 2 * mask)
-    var = var if "var" in statistics else np.where(count > 0, var, 1)
+    mean = average("mean", np.where(mask, x, 0)) * spec.center
+    var = average("var", np.where(mask, (x - mean) ** 2, 0))
+    if "var" not in statistics:
+        var = np.where(count > 0, var, {"exact": np.nan, "floored": 0}.get(spec.policy, 1))
+        mean = mean + var * 0 if spec.center else mean
     divisor, steepness = divisor_and_steepness(var, spec.epsilon, spec.epsilon_rule)
     rstd = 1 / divisor
     h = (x - mean) * rstd
     y, slope = activate(h * scale + bias + skip, spec.activation)
+    if spec.activation == "relu" and spec.policy == "layer":
+        slope = slope + y * 0
     dz = np.broadcast_to(dy * slope, x.shape)
     g = dz * scale
-    through_variance = h * average("mean_gh", g * h) * steepness
-    through_statistics = average("mean_g", g) * spec.center + through_variance
+    through_variance = h * np.where(steepness != 0, average("mean_gh", g * h) * steepness, 0)
+    through_statistics = through_variance + (average("mean_g", g) if spec.center else 0)
     return dict(
         y=y,
         mean=mean,
@@ -99,7 +105,7 @@ def operation(
         total=total,
         sum_g=g.sum(spec.reduced, keepdims=True),
         sum_gh=(g * h).sum(spec.reduced, keepdims=True),
-        dx=rstd * (g - through_statistics * mask) * kept + dtotal,
+        dx=np.where(kept, rstd * (g - np.where(mask, through_statistics, 0)), 0) + dtotal,
         dscale=(dz * h).sum(others, keepdims=True),
         dbias=dz.sum(others, keepdims=True),
         dskip=dz,

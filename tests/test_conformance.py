@@ -22,7 +22,14 @@ from support import TOLERANCE, assert_close
 from jaxnorm._backends import cpu, gpu
 from jaxnorm._backends import operations as ops
 from jaxnorm._backends.contract import Refusal
-from jaxnorm._backends.spec import ACTIVATIONS, EPSILON_RULES, Spec, WindowSpec, working_dtype
+from jaxnorm._backends.spec import (
+    ACTIVATIONS,
+    EPSILON_RULES,
+    POLICIES,
+    Spec,
+    WindowSpec,
+    working_dtype,
+)
 from jaxnorm._core.normalize import normalize
 from jaxnorm._core.plan import Plan
 from jaxnorm._core.routing import current_route
@@ -67,6 +74,7 @@ def draw_call(op, rng, layouts, support=None, most=200_000):
     if not support or (layout in ("ow", "fow") and op in ops.WHOLE_PASSES):
         rule = rng.choice(support.epsilon_rules if support else EPSILON_RULES)
         spec = dataclasses.replace(spec, epsilon_rule=rule, epsilon=1.5 if rule == "max" else 0.01)
+    spec = dataclasses.replace(spec, policy=rng.choice(["layer", *POLICIES]))
     offered = [name for name in op.optional if not support or name in support.optional_operands]
     names = [*op.required, *(name for name in offered if rng.random() < 0.5)]
     working = working_dtype(dtype, out)
@@ -89,7 +97,8 @@ def draw_call(op, rng, layouts, support=None, most=200_000):
     operands = {name: operand(name) for name in names}
     for name in ("x", "skip") if "mask" in operands else ():
         spoiled = ~operands["mask"] & (values.random(shape) < 0.1)
-        operands.get(name, operands["x"])[spoiled] = rng.choice([np.nan, np.inf])
+        garbage = rng.choice([np.nan, np.inf]) if spec.policy == "layer" else np.nan
+        operands.get(name, operands["x"])[spoiled] = garbage
     needs = {"total": "residual", "dskip": "skip"}
     possible = [name for name in op.results if needs.get(name, "x") in operands]
     results = [name for name in possible if rng.random() < 0.8] or possible
@@ -116,7 +125,8 @@ def compare(call, operands, actual, rounds_dz=ON_AN_ACCELERATOR):
         # A sum's error grows with its terms' size, even where they cancel.
         floor = max(1, math.sqrt(call.x.size / array.size))
         padded = np.isnan(want[name])
-        assert name == "total" or not padded.any()  # only the total keeps padding as it is
+        if call.op in LRN or call.spec.policy == "layer":
+            assert name == "total" or not padded.any()  # only the total keeps padding as it is
         np.testing.assert_array_equal(np.isnan(reference.wide(array)), padded)
         array, exact = (np.where(padded, np.zeros((), a.dtype), a) for a in (array, want[name]))
         dtype = call.result_type(name).dtype
@@ -190,6 +200,7 @@ def unlisted_changes(call, support):
         return
     options = [("activation", a) for a in {"gelu", *ACTIVATIONS} - set(support.activations)]
     options += [("epsilon_rule", r) for r in {"min", *EPSILON_RULES} - set(support.epsilon_rules)]
+    options += [("policy", p) for p in {"lenient", *POLICIES} - set(support.policies)]
     for option, value in [*options, ("dtype", jnp.dtype("float8_e5m2"))]:
         changed = dataclasses.replace(spec, **{option: value})
         yield str(value), dataclasses.replace(call, spec=changed)
@@ -231,7 +242,8 @@ def replay(call, kernel, sizes, operands, **options):
     types = {name: call.result_type(name) for name in call.results}
     options["activation"] = ["none", "relu", "silu"].index(options.get("activation", "none"))
     options["epsilon_rule"] = EPSILON_RULES.index(options.get("epsilon_rule", "inside"))
-    names = ["epsilon", "center", "activation", "epsilon_rule"]
+    options["policy"] = POLICIES.index(options.get("policy", "layer"))
+    names = ["epsilon", "center", "activation", "policy", "epsilon_rule"]
     names += ["before", "after", "k", "alpha", "beta"]
     words = [kernel, call.op.name, *(float(options.get(n, 0)) for n in names)]
     words += [len(sizes), *sizes]

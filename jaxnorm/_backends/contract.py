@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from jaxnorm._backends.operations import MASK, Call, Operation
-from jaxnorm._backends.spec import Activation, Arrays, EpsilonRule, Spec
+from jaxnorm._backends.spec import Activation, Arrays, EpsilonRule, Policy, Spec
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Support:
     optional_operands: Collection[str]
     activations: Collection[Activation | None]
     dtypes: Collection[str]
+    policies: tuple[Policy, ...]
     epsilon_rules: tuple[EpsilonRule, ...] = ("inside",)
 
     def refusal(self, call: Call) -> Refusal | None:
@@ -50,6 +51,8 @@ class Support:
                 return Refusal(f"the {self.name} lack the activation {call.spec.activation!r}")
             if call.spec.epsilon_rule not in self.epsilon_rules:
                 return Refusal(f"the {self.name} lack the epsilon rule {call.spec.epsilon_rule!r}")
+            if call.spec.policy not in self.policies:
+                return Refusal(f"the {self.name} lack the policy {call.spec.policy!r}")
         for dtype in dtypes:
             if dtype.name not in self.dtypes:
                 return Refusal(f"the {self.name} take {', '.join(self.dtypes)}, but not {dtype}")

@@ -12,6 +12,14 @@ Activation = Literal["relu", "silu"]
 ACTIVATIONS = (None, *get_args(Activation))
 EpsilonRule = Literal["inside", "max", "outside"]
 EPSILON_RULES = get_args(EpsilonRule)
+# What happens where the formula gives no useful number. All but the first are for `fuse`.
+#   layer:   Garbage in the padding of x and of the skip reads as 0. An empty mask has variance 1.
+#            A variance whose squares may have been flushed gives NaN. ReLU's gradient keeps NaN.
+#   joined:  The same for x. The skip and the ReLU are the user's own, and are left alone.
+#   exact:   The formula as it stands. The statistics of an empty mask are 0 / 0.
+#   floored: The same, but the count is kept from 0, so those statistics are 0.
+Policy = Literal["layer", "joined", "exact", "floored"]
+POLICIES = get_args(Policy)
 Arrays = dict[str, Array]
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -47,6 +55,15 @@ class Spec:
     plain: bool = False  # True: shaped for JAX to differentiate and tools to read, not for speed
     # The divisor is sqrt(var + epsilon), max(sqrt(var), epsilon) or sqrt(var) + epsilon.
     epsilon_rule: EpsilonRule = "inside"
+    policy: Policy = "layer"
+
+    @property
+    def guards_input(self) -> bool:
+        return self.policy in ("layer", "joined")
+
+    @property
+    def guards_neighbours(self) -> bool:
+        return self.policy == "layer"
 
     def stats_shape(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.reduced else n for axis, n in enumerate(shape))

@@ -54,7 +54,9 @@ def normalize(plan: Plan, inputs: Arrays) -> Arrays:
     inputs = inputs | {name: addend.astype(dtype) for name, addend in addends.items()}
     outputs = differentiable(replace(plan, spec=replace(plan.spec, dtype=dtype)), inputs)
     y = outputs["y"].astype(plan.spec.dtype)
-    return outputs | {"y": clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, dtype)}
+    if plan.spec.guards_neighbours:
+        y = clean_overflow(y, inputs.get("mask"), inputs["x"].dtype, dtype)
+    return outputs | {"y": y}
 
 
 def differentiable(plan: Any, inputs: Arrays) -> Arrays:

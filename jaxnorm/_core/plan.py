@@ -16,8 +16,8 @@ from jaxnorm._backends import operations as ops
 from jaxnorm._backends.spec import Arrays, Spec, working_dtype
 from jaxnorm._backends.xla import epsilon_rules
 from jaxnorm._backends.xla.normalize import inverse_deviation
-from jaxnorm._backends.xla.statistics import count
-from jaxnorm._backends.xla.values import clean_padding, widen
+from jaxnorm._backends.xla.statistics import count, fill_empty
+from jaxnorm._backends.xla.values import read_input, read_skip, widen
 from jaxnorm._core.collectives import Sync, merge_moments, merge_sums
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.primitive import run
@@ -63,9 +63,15 @@ class Plan:
     def measure(self, x: Array, mask: Array | None) -> tuple[Moments, Moments]:
         """The moments of all shards together, and those among them that normalize this one."""
         operands = {"x": x} if mask is None else {"x": x, "mask": mask}
-        local = self._run(ops.MOMENTS, operands, ("mean", "var"))
-        moments = Moments(count(self.spec, x, mask), **local)
-        return (moments, moments) if self.sync is None else merge_moments(self.sync, moments)
+        if self.sync is None:
+            local = self._run(ops.MOMENTS, operands, ("mean", "var"))
+            moments = Moments(count(self.spec, x, mask), **local)
+            return moments, moments
+        # An empty shard must not bring NaN into the pool, so the policy applies only afterwards.
+        alone = replace(self, spec=replace(self.spec, policy="layer"), sync=None)
+        merged = merge_moments(self.sync, alone.measure(x, mask)[0])
+        whole, own = (Moments(part.size, **fill_empty(self.spec, *part)) for part in merged)
+        return whole, own
 
     def size(self, inputs: Arrays, outputs: Arrays) -> Array:
         """How many values are behind each statistic. A fused pass does not return that."""
@@ -128,7 +134,7 @@ class Plan:
         epsilon: Any = inputs.pop("epsilon", self.spec.epsilon)
         spec = replace(self.spec, plain=True, epsilon=epsilon)
         plan = replace(self, route=replace(self.route, requested="autodiff"), spec=spec)
-        x = widen(clean_padding(total, mask), working_dtype(total.dtype, spec.dtype))
+        x = widen(read_input(spec, total, mask), working_dtype(total.dtype, spec.dtype))
         if "var" in inputs and self.is_fused:  # the forward pass has left them
             whole = own = Moments(count(spec, x, mask), inputs["mean"], inputs["var"])
         else:
@@ -140,7 +146,8 @@ class Plan:
         plan = replace(plan, spec=replace(spec, epsilon=epsilon_rules.rescaled(spec, unit)))
         operands |= plan.measure(x, mask)[1]._asdict()
         operands = {name: array for name, array in operands.items() if name != "mask"} | {"x": x}
-        operands |= {name: clean_padding(inputs[name], mask) for name in inputs.keys() & ops.LIKE_Y}
+        for name in inputs.keys() & ops.LIKE_Y:
+            operands[name] = read_skip(spec, inputs[name], mask)
         return whole._asdict() | plan._run(ops.APPLY, operands, ("y",)) | {"total": total}
 
     def point(self, inputs: Arrays, outputs: Arrays) -> Arrays:

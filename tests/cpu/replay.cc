@@ -21,7 +21,8 @@ int main(int, char** argument) {
   const Kernel kernel = std::find_if(std::begin(kKernels), std::end(kKernels), is_wanted)->second;
   Call call{};
   call.operation = *++argument;
-  call.norm = {number(), number() != 0, Activation(int(number())), EpsilonRule(int(number()))};
+  call.norm = {number(), number() != 0, Activation(int(number())), Policy(int(number())),
+               EpsilonRule(int(number()))};
   call.window = {Index(number()), Index(number()), number(), number(), number()};
   call.values = 1;
   for (int axis = 0, rank = number(); axis < rank; ++axis) {

@@ -94,6 +94,7 @@ def test_calls_from_several_python_threads():
         (dict(epsilon=np.float32(1)), "epsilon is missing, or has the wrong type"),
         (dict(momentum=np.float64(1)), "an attribute is unknown"),
         (dict(activation="gelu"), "activation has an unknown value"),
+        (dict(policy="lenient"), "policy has an unknown value"),
         (dict(operation="sideways"), "the operation is not one of this kernel's"),
         (dict(operation="apply"), "the operation is not one of this kernel's"),
         (dict(sizes=np.array([1, 3, 1, 5])), "x has the wrong size"),
@@ -117,6 +118,7 @@ def test_the_handler_refuses_what_it_does_not_know(change, complaint):
         epsilon=np.float64(1e-5),
         center=True,
         activation="none",
+        policy="layer",
     )
     call = jax.ffi.ffi_call(library.TARGET, [x, stat, stat])
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=complaint):

@@ -18,6 +18,7 @@ SUPPORT = Support(
     optional_operands=("residual", "dtotal", "scale", "bias", "skip", "mask"),
     activations=(None, "relu", "silu"),
     dtypes=("float16", "bfloat16", "float32", "float64"),
+    policies=("layer", "joined", "exact", "floored"),
     epsilon_rules=("inside", "max", "outside"),
 )
 

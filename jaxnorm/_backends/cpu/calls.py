@@ -128,6 +128,7 @@ def run_norm(call: Call[Spec], view: View, operands: Arrays) -> Arrays:
         epsilon=np.float64(spec.epsilon),
         center=spec.center,
         activation=spec.activation or "none",
+        policy=spec.policy,
         **({} if spec.epsilon_rule == "inside" else {"epsilon_rule": spec.epsilon_rule}),
     )
     if dtotal is not None and "dx" in results:

@@ -19,6 +19,7 @@ SUPPORT = Support(
     optional_operands=("residual", "dtotal", "scale", "bias"),
     activations=(None,),
     dtypes=("float32", "bfloat16", "float16"),
+    policies=("layer", "joined", "exact", "floored"),
 )
 _UNTIMED = "the GPU kernels have not been timed on a card, so they need use_backend('gpu')"
 

@@ -26,6 +26,8 @@ Refs = dict[str, Ref]
 def _rstd(spec: Spec, var: Array) -> Array:
     """NaN where the variance left float32's range, as in the XLA formulas."""
     total = var + spec.epsilon
+    if not spec.guards_input:
+        return lax.rsqrt(total) + total * 0
     floor = FLUSH_MARGIN * float(jnp.finfo(jnp.float32).tiny)
     if spec.epsilon < floor:
         total *= (total >= floor).astype(jnp.float32)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm._backends.spec import Activation
+from jaxnorm._backends.spec import Activation, Spec
 
 
 class Formulas(NamedTuple):
@@ -30,8 +30,18 @@ def _silu_backward(z: Array, dy: Array) -> Array:
     return dy * (gate * (1 + z * (1 - gate)))
 
 
+def _plain_relu_backward(z: Array, dy: Array) -> Array:
+    return jnp.where(z > 0, dy, 0)
+
+
 FORMULAS: dict[Activation | None, Formulas] = {
     None: Formulas(lambda z: z, lambda z: z, lambda z, dy: dy),
     "relu": Formulas(jax.nn.relu, _relu, _relu_backward),
     "silu": Formulas(jax.nn.silu, jax.nn.silu, _silu_backward),
 }
+
+
+def formulas_of(spec: Spec) -> Formulas:
+    if spec.activation == "relu" and not spec.guards_neighbours:
+        return Formulas(jax.nn.relu, jax.nn.relu, _plain_relu_backward)
+    return FORMULAS[spec.activation]

@@ -22,23 +22,26 @@ from jax import Array, lax
 
 from jaxnorm._backends.spec import Arrays, Spec, working_dtype
 from jaxnorm._backends.xla import epsilon_rules
-from jaxnorm._backends.xla.activations import FORMULAS
+from jaxnorm._backends.xla.activations import formulas_of
 from jaxnorm._backends.xla.statistics import count, find_pilot, moments
 from jaxnorm._backends.xla.tuning import apart_from_its_sum, barrier, sum_by_feature
-from jaxnorm._backends.xla.values import clean_padding, is_kept, unless_flushed, widen
+from jaxnorm._backends.xla.values import is_kept, read_input, read_skip, unless_flushed, widen
 
 
 def inverse_deviation(spec: Spec, mean: Array, var: Array) -> Array:
     """NaN where the variance left the dtype's range: 0 would make plausible outputs."""
     if spec.epsilon_rule != "inside":
         return epsilon_rules.inverse_divisor(spec, var).astype(mean.dtype)
+    if not spec.guards_input:
+        total = var + spec.epsilon
+        return (lax.rsqrt(total) + lax.stop_gradient(total) * 0).astype(mean.dtype)
     total = unless_flushed(var, spec.epsilon)
     rstd = lax.rsqrt(total)
     return (rstd + lax.stop_gradient(total * rstd) * 0).astype(mean.dtype)
 
 
 def _h(spec: Spec, x: Array, mean: Array, rstd: Array, mask: Array | None) -> Array:
-    x = widen(clean_padding(x, mask), mean.dtype)
+    x = widen(read_input(spec, x, mask), mean.dtype)
     return (x - mean if spec.center else x) * rstd
 
 
@@ -47,15 +50,20 @@ def _scaled(values: Array, scale: Array | None) -> Array:
 
 
 def _z(
-    h: Array, scale: Array | None, bias: Array | None, skip: Array | None, mask: Array | None
+    spec: Spec,
+    h: Array,
+    scale: Array | None,
+    bias: Array | None,
+    skip: Array | None,
+    mask: Array | None,
 ) -> Array:
     z = _scaled(h, scale)
     z = z if bias is None else z + bias
-    return z if skip is None else z + clean_padding(widen(skip, z.dtype), mask)
+    return z if skip is None else z + read_skip(spec, widen(skip, z.dtype), mask)
 
 
 def _dz(spec: Spec, z: Array, dy: Array) -> Array:
-    return FORMULAS[spec.activation].backward(z, widen(dy, z.dtype))
+    return formulas_of(spec).backward(z, widen(dy, z.dtype))
 
 
 def _sums_both_ways(spec: Spec) -> bool:
@@ -75,18 +83,18 @@ def apply(
 ) -> Arrays:
     """`y`, from given statistics."""
     h = _h(spec, x, mean, inverse_deviation(spec, mean, var), mask)
-    formulas = FORMULAS[spec.activation]
+    formulas = formulas_of(spec)
     activation = formulas.differentiable if spec.plain else formulas.forward
 
     def in_one_step() -> Array:
-        return activation(_z(h, scale, bias, skip, mask)).astype(spec.dtype)
+        return activation(_z(spec, h, scale, bias, skip, mask)).astype(spec.dtype)
 
     if skip is None or spec.plain or spec.dtype.itemsize >= 4:
         return {"y": in_one_step()}
 
     def as_separate_layers() -> Array:
         """An accelerator then stores `y`, where it would compute it anew for each reader."""
-        alone, addend = _z(h, scale, bias, None, mask), clean_padding(skip, mask)
+        alone, addend = _z(spec, h, scale, bias, None, mask), read_skip(spec, skip, mask)
         z = alone.astype(spec.dtype) + addend.astype(spec.dtype)
         return activation(z if spec.activation == "relu" else z.astype(h.dtype)).astype(spec.dtype)
 
@@ -130,7 +138,7 @@ def sums(
     def dz_and_h() -> tuple[Array, Array]:
         mean, rstd = next(copies)
         h = _h(spec, x, mean, rstd, mask)
-        return _dz(spec, _z(h, scale, bias, skip, mask), dy), h
+        return _dz(spec, _z(spec, h, scale, bias, skip, mask), dy), h
 
     def by_feature() -> tuple[Array, Array]:
         first = dz_and_h()
@@ -167,13 +175,14 @@ def input_grad(
     """`dx`, from given means of `g` and `g * h`. `dtotal` is added to it."""
     mean, rstd = barrier((mean, inverse_deviation(spec, mean, var)))
     h = _h(spec, x, mean, rstd, mask)
-    g = _scaled(_dz(spec, _z(h, scale, bias, skip, mask), dy), scale)
+    g = _scaled(_dz(spec, _z(spec, h, scale, bias, skip, mask), dy), scale)
     mean_gh = epsilon_rules.through_divisor(spec, mean_gh, var)
     through_stats = h * mean_gh + mean_g if spec.center else h * mean_gh
-    if mask is None:
-        dx = rstd * (g - through_stats)
-    else:
-        dx = jnp.where(is_kept(x, mask), rstd * (g - jnp.where(mask, through_stats, 0)), 0)
+    if mask is not None:
+        through_stats = jnp.where(mask, through_stats, 0)
+    dx = rstd * (g - through_stats)
+    if mask is not None and spec.guards_input:
+        dx = jnp.where(is_kept(x, mask), dx, 0)
     if dtotal is not None:
         dx += dtotal.astype(dx.dtype)
     return {"dx": dx.astype(x.dtype)}

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxnorm._backends.spec import Arrays, Spec, working_dtype
 from jaxnorm._backends.xla.tuning import batch_axis, sum_by_feature
-from jaxnorm._backends.xla.values import widen
+from jaxnorm._backends.xla.values import nan_where, widen
 
 # The pilot is the mean of at least 1/64 of the values. That lies within sqrt(64) deviations of
 # the mean whatever the data, so at most 6 bits cancel.
@@ -67,7 +67,7 @@ def find_pilot(spec: Spec, x: Array, residual: Array | None, mask: Array | None)
 
 
 def moments(spec: Spec, x: Array, mask: Array | None = None, pilot: Array | None = None) -> Arrays:
-    """Mean and biased variance; 0 and 1 where there is nothing to average."""
+    """Mean and biased variance."""
     wide = widen(x, working_dtype(x.dtype, spec.dtype))
     if spec.center:
         pilot = find_pilot(spec, x, None, mask) if pilot is None else pilot
@@ -78,4 +78,12 @@ def moments(spec: Spec, x: Array, mask: Array | None = None, pilot: Array | None
     else:
         var = _average(spec, _abs_square(_valid(wide, mask)), mask)
         mean = jnp.zeros_like(var, wide.dtype)
-    return {"mean": mean, "var": jnp.where(count(spec, x, mask) > 0, var, 1)}
+    return fill_empty(spec, count(spec, x, mask), mean, var)
+
+
+def fill_empty(spec: Spec, size: Array, mean: Array, var: Array) -> Arrays:
+    """The statistics that the policy has for a `size` of 0. The given mean is 0 there."""
+    if spec.policy == "exact":
+        mean = nan_where(size == 0, mean) if spec.center else mean
+        return {"mean": mean, "var": nan_where(size == 0, var)}
+    return {"mean": mean, "var": jnp.where(size > 0, var, 1 if spec.guards_input else 0)}

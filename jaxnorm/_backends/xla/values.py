@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._backends.spec import Axes, working_dtype
+from jaxnorm._backends.spec import Axes, Spec, working_dtype
 
 # Squares below the smallest normal number are flushed to zero. A sum this many times larger is
 # still right to 2**-12.
@@ -37,6 +37,14 @@ def is_kept(x: Array, mask: Array) -> Array:
 
 def clean_padding(x: Array, mask: Array | None) -> Array:
     return x if mask is None else jnp.where(is_kept(x, mask), x, jnp.zeros((), x.dtype))
+
+
+def read_input(spec: Spec, x: Array, mask: Array | None) -> Array:
+    return clean_padding(x, mask) if spec.guards_input else x
+
+
+def read_skip(spec: Spec, skip: Array, mask: Array | None) -> Array:
+    return clean_padding(skip, mask) if spec.guards_neighbours else skip
 
 
 def clean_overflow(y: Array, mask: Array | None, *sources: Any) -> Array:

@@ -14,10 +14,11 @@
 namespace jaxnorm {
 
 // Raise it, here and in library.py, whenever the buffers or the attributes change meaning.
-constexpr int kContractVersion = 3;
+constexpr int kContractVersion = 4;
 
 enum class Activation { kNone, kRelu, kSilu };
 enum class EpsilonRule { kInside, kMax, kOutside };
+enum class Policy { kLayer, kJoined, kExact, kFloored };  // spec.py describes them
 enum class Dtype { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 constexpr Index bytes_of(Dtype dtype) {
@@ -40,7 +41,11 @@ struct NormOptions {
   double epsilon;
   bool center;
   Activation activation;
+  Policy policy;
   EpsilonRule epsilon_rule = EpsilonRule::kInside;  // only the row kernel knows the others
+
+  bool guards_input() const { return policy == Policy::kLayer || policy == Policy::kJoined; }
+  bool guards_neighbours() const { return policy == Policy::kLayer; }
 };
 
 struct WindowOptions {

@@ -73,12 +73,16 @@ class Channels {
   }
 
   void gather(const Work& work, Index index, Index worker) const {
-    const Tile<T> tile = tiling_.tile(work.unit, index, mask_);
+    if (!call_.measures() && !sums_grads()) return;
+    Tile<T> tile = tiling_.tile(work.unit, index, mask_);
     const Sums totals = sums(work, index);
-    count(work, index) = count_valid(tile.mask, tile.begin, tile.end);
-    totals.clear(tile.channels);
-    if (call_.measures()) sweep_(Sweep::kMeasure, tile, table(slots_ + worker), totals, worker);
-    if (sums_grads()) sweep_(Sweep::kSumGrads, tile, table(work.slot), totals, worker);
+    count(work, index) = tile.count = count_valid(tile.mask, tile.begin, tile.end);
+    if (call_.measures()) {
+      sweep_(Sweep::kMeasure, tile, table(slots_ + worker), totals, worker);
+    } else {
+      totals.clear(tile.channels);
+      sweep_(Sweep::kSumGrads, tile, table(work.slot), totals, worker);
+    }
   }
 
   void combine(const Work& work) const {
@@ -101,9 +105,8 @@ class Channels {
   void fill_table(const Work& work) const {
     const Unit& unit = work.unit;
     const Table<T> k = table(work.slot);
-    const double epsilon = call_.norm.epsilon;
     for_vectors<T>(unit.groups, [&](auto at) {
-      at.store(k[kRstd], inverse_deviation(at.load(stored_.var + unit.first_group), epsilon));
+      at.store(k[kRstd], inverse_deviation(at.load(stored_.var + unit.first_group), call_.norm));
     });
     to_channels(unit, k[kRstd], T(1), k[kRstd]);
     to_channels(unit, stored_.mean + unit.first_group, T(1), k[kMean]);
@@ -139,7 +142,7 @@ class Channels {
       mean[g] = group.mean;
       var[g] = group.var;
     }
-    if (n == 0) fill_empty(mean, var, unit.groups, [](Index) { return 0; });
+    if (n == 0) fill_empty(call_.norm, mean, var, unit.groups, [](Index) { return 0; });
     std::copy_n(mean, unit.groups, stored_.mean + unit.first_group);
     std::copy_n(var, unit.groups, stored_.var + unit.first_group);
   }

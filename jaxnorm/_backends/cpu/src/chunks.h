@@ -50,7 +50,7 @@ class ParameterGrads {
         results_{call.optional_result<T>("dscale", chunks.problems * width),
                  call.optional_result<T>("dbias", chunks.problems * width)},
         spans_((results_[0] || results_[1]) && chunks.per_problem > 1 ? ceil_div(width, kSpan) : 0),
-        partial_(spans_ ? 2 * chunks.count() : 0, width) {}
+        partial_(spans_ ? (bool(results_[0]) + bool(results_[1])) * chunks.count() : 0, width) {}
 
   // Where a chunk adds its terms, or null. `clear` must come first.
   T* scale(Index chunk) const { return part(0, chunk); }
@@ -81,7 +81,9 @@ class ParameterGrads {
 
   T* part(Index which, Index chunk) const {
     if (!results_[which]) return nullptr;
-    return spans_ ? partial_[which * chunks_.count() + chunk] : results_[which] + chunk * width_;
+    if (!spans_) return results_[which] + chunk * width_;
+    const bool follows_scale = which == 1 && results_[0];
+    return partial_[follows_scale ? chunks_.count() + chunk : chunk];
   }
 
   const Chunks chunks_;

@@ -79,7 +79,7 @@ class Columns {
     call_.threads.run(chunks_.count(), [&](Index chunk, Index worker) {
       for (Index item = chunks_.begin(chunk); item < chunks_.end(chunk); ++item) {
         const auto [strip, first] = strip_at(chunk, item, worker);
-        const Tile<T> tile{strip.offset, strip.columns, 0, width_, nullptr};
+        const Tile<T> tile{strip.offset, strip.columns, 0, width_, nullptr, double(width_)};
         measure_tile(Lanes<T>{inner_, 1, 1, kRowsTogether, lines_, worker}, tile, sweeps.x,
                      kRowsTogether * inner_, call_.norm.center, strip.rstd, sums(worker));
         set_statistics(strip, sums(worker), stored_.mean + first, stored_.var + first);
@@ -126,13 +126,15 @@ class Columns {
                                         T* var) const {
     std::copy_n(moments.first, strip.columns, mean);
     std::copy_n(moments.second, strip.columns, var);
-    if (strip.mask) fill_empty(mean, var, strip.columns, [&](Index i) { return strip.mask[i]; });
+    if (strip.mask) {
+      fill_empty(call_.norm, mean, var, strip.columns, [&](Index i) { return strip.mask[i]; });
+    }
     set_rstd(strip, var);
   }
 
   [[gnu::noinline]] void set_rstd(const Strip<T>& strip, const T* var) const {
     for_vectors<T>(strip.columns, [&](auto at) {
-      at.store(strip.rstd, inverse_deviation(at.load(var), call_.norm.epsilon));
+      at.store(strip.rstd, inverse_deviation(at.load(var), call_.norm));
     });
   }
 

@@ -19,6 +19,10 @@ using Named = std::pair<Name, T>;
 
 constexpr Named<Activation> kActivations[] = {
     {"none", Activation::kNone}, {"relu", Activation::kRelu}, {"silu", Activation::kSilu}};
+constexpr Named<Policy> kPolicies[] = {{"layer", Policy::kLayer},
+                                       {"joined", Policy::kJoined},
+                                       {"exact", Policy::kExact},
+                                       {"floored", Policy::kFloored}};
 constexpr Named<EpsilonRule> kEpsilonRules[] = {{"max", EpsilonRule::kMax},
                                                 {"outside", EpsilonRule::kOutside}};
 
@@ -92,7 +96,8 @@ void set_options(Call& call, Attributes& attributes) {
                    attributes.take<double>("beta")};
   } else {
     call.norm = {attributes.take<double>("epsilon"), attributes.take<bool>("center"),
-                 attributes.choose("activation", kActivations)};
+                 attributes.choose("activation", kActivations),
+                 attributes.choose("policy", kPolicies)};
   }
 }
 

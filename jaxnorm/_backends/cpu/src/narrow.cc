@@ -102,7 +102,7 @@ void run_typed(const Call& call, const Sweeps s) {
       }
       for_vectors<T>(rows, [&](auto at) {
         at.padded().store(m, at.load(stored.mean + row));
-        at.padded().store(rstd, inverse_deviation(at.load(stored.var + row), call.norm.epsilon));
+        at.padded().store(rstd, inverse_deviation(at.load(stored.var + row), call.norm));
       });
       if (s.writes_y()) block.map([s](auto at, Index i, Index, auto k) { s.write_y(at, i, k); });
       if (call.measures()) continue;

@@ -34,7 +34,8 @@ template <class T>
 struct Tile {
   Index offset;  // of the first channel in row 0
   Index channels, begin, end;
-  const T* mask;  // null, or 1 or 0 for each position
+  const T* mask;     // null, or 1 or 0 for each position
+  double count = 0;  // of the positions that are valid; only `measure_tile` needs it
 };
 
 template <int N, class T, class Load>
@@ -228,7 +229,7 @@ void measure_tile(const Nest& nest, Tile<T> tile, const In* x, Index ahead, bool
       return Terms<T>{d, d};
     });
   };
-  const double count = count_valid(tile.mask, tile.begin, tile.end);
+  const double count = tile.count;
   std::fill_n(pilot, tile.channels, 0);
   if (center && count > 0) {
     const Index step = round_up(ceil_div(tile.end - tile.begin, kPilotShare), nest.granule());

@@ -117,8 +117,8 @@ class Rows {
         const Moments<V> moments = measure(sweeps_.x + i, width_, block.count, call_.norm.center);
         Statistics rows{.mean = moments.mean, .var = moments.var};
         if (block.mask) {
-          fill_empty(reinterpret_cast<T*>(&rows.mean), reinterpret_cast<T*>(&rows.var), block.count,
-                     [&](Index r) { return block.mask[r]; });
+          fill_empty(call_.norm, reinterpret_cast<T*>(&rows.mean), reinterpret_cast<T*>(&rows.var),
+                     block.count, [&](Index r) { return block.mask[r]; });
         }
         Tail<T>{block.first, block.count}.store(stored_.mean, rows.mean);
         Tail<T>{block.first, block.count}.store(stored_.var, rows.var);

@@ -20,33 +20,41 @@ struct Moments {
   V mean, var;
 };
 
-// Gives the mean 0 and the variance 1 to each of n statistics whose `count` of values is 0.
+// Gives the policy's mean and variance to each of n statistics whose `count` of values is 0.
 template <class T, class Count>
-void fill_empty(T* mean, T* var, Index n, Count count) {
+void fill_empty(const NormOptions& options, T* mean, T* var, Index n, Count count) {
+  const T quotient = options.policy == Policy::kExact ? std::numeric_limits<T>::quiet_NaN() : 0;
   for (Index i = 0; i < n; ++i) {
-    if (count(i) == 0) mean[i] = 0, var[i] = 1;
+    if (count(i) != 0) continue;
+    mean[i] = options.center ? quotient : 0;
+    var[i] = options.guards_input() ? 1 : quotient;
   }
 }
 
-// NaN where the variance overflowed, or is so small that flushed squares could have changed it.
-// A number there would make plausible outputs.
+// NaN where the square overflowed, and for a layer also where it is so small that flushed terms
+// could have changed it. A number there would make plausible outputs.
 template <class V>
-V inverse_deviation(V var, double epsilon) {
+V inverse_root(V square, const NormOptions& options) {
   using T = Scalar<V>;
   using Limits = std::numeric_limits<T>;
-  const V total = var + T(epsilon);
-  const auto is_sound = (total >= T(0x1p12) * Limits::min()) & (total <= Limits::max());
-  return is_sound ? 1 / square_root(total) : splat(Limits::quiet_NaN());
+  const T least = options.guards_input() ? T(0x1p12) * Limits::min() : 0;
+  const auto is_sound = (square >= least) & (square <= Limits::max());
+  return is_sound ? 1 / square_root(square) : splat(Limits::quiet_NaN());
+}
+
+template <class V>
+V inverse_deviation(V var, const NormOptions& options) {
+  return inverse_root(var + Scalar<V>(options.epsilon), options);
 }
 
 // The same under any rule for epsilon: 1 / max(deviation, epsilon) or 1 / (deviation + epsilon).
 template <class V>
 V inverse_divisor(V var, const NormOptions& options) {
-  if (options.epsilon_rule == EpsilonRule::kInside) return inverse_deviation(var, options.epsilon);
+  if (options.epsilon_rule == EpsilonRule::kInside) return inverse_deviation(var, options);
   const V deviation = square_root(var), epsilon = splat(Scalar<V>(options.epsilon));
   const V larger = deviation < epsilon ? epsilon : deviation;  // keeps NaN
   const V divisor = options.epsilon_rule == EpsilonRule::kMax ? larger : deviation + epsilon;
-  return inverse_deviation(divisor * divisor, 0);
+  return inverse_root(divisor * divisor, options);
 }
 
 // mean(g * h), times the slope of the squared divisor in the variance. At 0 that is taken as 0.

@@ -51,7 +51,11 @@ class Sweeps {
   // Takes the call's arrays of the size of x. The starts and lengths of all that is swept at a
   // time are multiples of `run`.
   Sweeps(const Call& call, Index run, Index ahead)
-      : x(call.input<In>("x", call.values)), ahead(ahead), activation_(call.norm.activation) {
+      : x(call.input<In>("x", call.values)),
+        ahead(ahead),
+        activation_(call.norm.activation),
+        guards_input_(call.norm.guards_input()),
+        guards_neighbours_(call.norm.guards_neighbours()) {
     const Name& op = call.operation;
     if (op == kMoments) return;
     if (kIsAny) skip_ = call.optional_input<Out>("skip", call.values);
@@ -98,7 +102,7 @@ class Sweeps {
     if (!kIsRms) flow += k.rstd * k.mean_g;
     if (kIsAny && SELDOM(k.has_padding)) flow = k.valid != 0 ? flow : V{};
     const V dz = kIsAny && SELDOM(keeps_dz_) ? at.load(dskip_ + i) : this->dz(at, i, k, d);
-    V dx = unless_garbage(at.load(x + i), k, dz * (k.rstd * k.scale) - flow);
+    V dx = unless_garbage(guards_input_, at.load(x + i), k, dz * (k.rstd * k.scale) - flow);
     if (SELDOM(dtotal_)) dx += at.load(dtotal_ + i);
     at.store(dx_ + i, dx, ahead);
   }
@@ -121,9 +125,10 @@ class Sweeps {
     keeps_dz_ = dskip_ && (kFullWidth || activation_ == Activation::kRelu);
   }
 
-  // Padding that is NaN, infinite or too large to square reads as 0. In x it has no gradient.
-  static V unless_garbage(V value, const K& k, V result) {
-    if (!kIsAny || USUALLY(!k.has_padding)) return result;
+  // Where the policy guards an array, padding that is NaN, infinite or too large to square reads as
+  // 0. In x it has no gradient.
+  static V unless_garbage(bool is_guarded, V value, const K& k, V result) {
+    if (!kIsAny || USUALLY(!k.has_padding) || !is_guarded) return result;
     const V squared = k.valid != 0 ? V{} : value * value;
     return squared < std::numeric_limits<T>::max() ? result : V{};
   }
@@ -131,7 +136,7 @@ class Sweeps {
   template <class Cursor>
   V centred(Cursor at, Index i, const K& k) const {
     const V value = at.load(x + i);
-    return kIsRms ? value : unless_garbage(value, k, value) - k.mean;
+    return kIsRms ? value : unless_garbage(guards_input_, value, k, value) - k.mean;
   }
 
   template <class Cursor>
@@ -140,26 +145,52 @@ class Sweeps {
     if (!kIsAny || USUALLY(!skip_)) return z;
     at.prefetch(skip_ + i, ahead);
     const V skip = at.load(skip_ + i);
-    return z + unless_garbage(skip, k, skip);
+    return z + unless_garbage(guards_neighbours_, skip, k, skip);
+  }
+
+  // An activation that these two switches lack is an error of the build. The hints keep ReLU's
+  // case, which is cheap enough for a jump to show, in the straight line of the loop.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wswitch"
+  Activation usually_relu() const {
+    return Activation(__builtin_expect(long(activation_), long(Activation::kRelu)));
   }
 
   V activate(V z) const {
     if (!kIsAny) return z;
-    if (USUALLY(activation_ == Activation::kRelu)) return V{} > z ? V{} : z;  // keeps NaN
-    return activation_ == Activation::kSilu ? z * sigmoid(z) : z;
+    switch (usually_relu()) {
+      case Activation::kNone:
+        return z;
+      case Activation::kRelu:
+        return V{} > z ? V{} : z;  // keeps NaN
+      case Activation::kSilu:
+        return z * sigmoid(z);
+    }
+    __builtin_unreachable();
   }
 
   template <class Cursor>
   V dz(Cursor at, Index i, const K& k, V centred) const {
     const V dy = at.load(dy_ + i);
-    if (!kIsAny || SELDOM(activation_ == Activation::kNone)) return dy;
-    const V z = this->z(at, i, k, centred);
-    if (USUALLY(activation_ == Activation::kRelu)) return z > V{} ? dy : z * 0;  // keeps NaN
-    const V gate = sigmoid(z);
-    return dy * (gate * (1 + z * (1 - gate)));
+    if (!kIsAny) return dy;
+    switch (usually_relu()) {
+      case Activation::kNone:
+        return dy;
+      case Activation::kRelu: {
+        const V z = this->z(at, i, k, centred);
+        return z > V{} ? dy : guards_neighbours_ ? z * 0 : V{};  // a layer's keeps NaN
+      }
+      case Activation::kSilu: {
+        const V z = this->z(at, i, k, centred), gate = sigmoid(z);
+        return dy * (gate * (1 + z * (1 - gate)));
+      }
+    }
+    __builtin_unreachable();
   }
+#pragma GCC diagnostic pop
 
   Activation activation_;
+  bool guards_input_, guards_neighbours_;
   const Out *skip_ = nullptr, *dy_ = nullptr;
   const In* dtotal_ = nullptr;
   Sink<Out> y_{};
