@@ -22,8 +22,8 @@ from jaxnorm._functional.running_moments import (
 from jaxnorm._functional.spectral import spectral_norm
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
+from jaxnorm._fuse.functions import audit, fuse
 from jaxnorm._fuse.report import Audit
-from jaxnorm._fuse.transform import audit, fuse
 
 __version__ = "0.4.0"
 

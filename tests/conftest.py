@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import pairwise
 import pytest
+from patch_checks import checking_patches
 from support import BACKENDS, has_kernels
 
 import jaxnorm
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(items):
 def short_collections():
     """JAX's caches hold millions of objects, which the garbage collector need not walk again."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def patches():
+    """Those that `fuse` has made in this test. Each is checked against its own equations."""
+    with checking_patches() as made:
+        yield made
 
 
 def use_backend(name):

@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import itertools
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, cast
@@ -30,7 +31,7 @@ def _checked_name(subject: str, name: str) -> str:
 
 
 # The name and `fallback`. It is part of jit's cache key, so a change traces a function again.
-_request = jax.make_user_context(
+requesting = jax.make_user_context(
     (_checked_name("JAXNORM_BACKEND", os.environ.get("JAXNORM_BACKEND") or "auto"), False)
 )
 
@@ -70,7 +71,7 @@ class Route:
 
 
 def current_route(layer: str) -> Route:
-    return Route(layer, *_request.value)
+    return Route(layer, *requesting.value)
 
 
 class Program(NamedTuple):
@@ -158,6 +159,25 @@ def mark(x: jax.Array, route: Route, reason: str = "requested") -> jax.Array:
     return mark_p.bind(x, choice=choice)
 
 
+def _scope_of(name: str, fallback: bool) -> str:
+    return f"jaxnorm_{name}_or_xla" if fallback else f"jaxnorm_{name}"
+
+
+_REQUESTS = {_scope_of(*request): request for request in itertools.product(_NAMES, (False, True))}
+
+
+@contextmanager
+def _marked(request: tuple[str, bool]) -> Iterator[None]:
+    """`fuse` makes its calls after the function has returned, so a scope tells it the request."""
+    with requesting(request), jax.named_scope(_scope_of(*request)):
+        yield
+
+
+def request_among(scopes: Sequence[str]) -> tuple[str, bool] | None:
+    """That of the innermost `use_backend`, given the scopes of an equation."""
+    return next((_REQUESTS[scope] for scope in reversed(scopes) if scope in _REQUESTS), None)
+
+
 # The selections that this thread is within.
 _entered: ContextVar[tuple[Any, ...]] = ContextVar("entered", default=())
 
@@ -169,7 +189,7 @@ class _Selection(AbstractContextManager[None]):
         self._request = request
 
     def __enter__(self) -> None:
-        context = _request(self._request)
+        context = _marked(self._request)
         context.__enter__()
         _entered.set((*_entered.get(), context))
 
@@ -181,7 +201,7 @@ class _Selection(AbstractContextManager[None]):
     def __call__(self, function: F) -> F:
         @functools.wraps(function)
         def selected(*args: Any, **kwargs: Any) -> Any:
-            with _request(self._request):
+            with _marked(self._request):
                 return function(*args, **kwargs)
 
         return cast(F, selected)

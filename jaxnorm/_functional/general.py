@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._backends.cpu.calls import find_view
-from jaxnorm._backends.spec import Arrays, Axes, Shape, Spec
-from jaxnorm._backends.xla.values import nan_where
+from jaxnorm._backends.spec import Arrays, Axes, Policy, Shape, Spec
 from jaxnorm._core.checks import Checker
 from jaxnorm._core.collectives import merge_sums
 from jaxnorm._core.meshes import on_each_shard, splits_only, vary_together
@@ -27,8 +26,9 @@ def normalize_axes(
     arrays: Arrays,
     reduced: Axes,
     *,
+    policy: Policy = "layer",
     with_statistics: bool = False,
-    empty_var: float | None = None,
+    multiplies_by_mask: bool = False,
     **options: Any,
 ) -> Arrays:
     """`y`, the `total` if there is a residual, and on request a `mean` and a `var` with gradients.
@@ -37,9 +37,10 @@ def normalize_axes(
         layer: The name for `explain` and for the profiler.
         arrays: `x` and the other operands of the forward pass, all of its rank.
         reduced: The axes to average over.
+        policy: What happens to padding.
         with_statistics: Whether to return the statistics.
-        empty_var: Where the mask leaves no value: 0 for statistics of 0, NaN for statistics of NaN,
-            and `None` for our own rule.
+        multiplies_by_mask: Whether padding that is not finite makes the statistics NaN, as it does
+            where code multiplies by its mask. That mask may be of numbers.
         **options: Those of `plan_call`.
     """
     x = arrays["x"]
@@ -47,8 +48,8 @@ def normalize_axes(
     spanned = {axis for p in parameters for axis, n in enumerate(p.shape) if n != 1}
     features = _features(x.shape, reduced, spanned)
     plan, marked = plan_call(Checker(layer, x), features, reduced, **options)
-    empty = None if empty_var is None or "mask" not in arrays else empty_var == 0
-    static = plan, with_statistics, empty
+    plan = replace(plan, spec=replace(plan.spec, policy=policy))
+    static = plan, with_statistics, multiplies_by_mask
     unreduced = set(range(x.ndim)) - set(reduced)
     with jax.named_scope(layer):
         if plan.route.wants_kernels and splits_only(x, unreduced) and not with_statistics:
@@ -70,40 +71,44 @@ def _features(shape: Shape, reduced: Collection[int], spanned: Collection[int]) 
     return tuple(sorted(spanned or later or reduced))
 
 
+def _total(plan: Plan, values: Array) -> Array:
+    return values if plan.sync is None else merge_sums(plan.sync, values)[0]
+
+
 @partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
-def _compute(
-    plan: Plan, with_statistics: bool, empty_is_zero: bool | None, arrays: Arrays
-) -> Arrays:
-    spec, x, mask = plan.spec, arrays["x"], arrays.get("mask")
+def _compute(plan: Plan, with_statistics: bool, multiplies_by_mask: bool, arrays: Arrays) -> Arrays:
+    spec, x = plan.spec, arrays["x"]
     inputs = arrays | {n: spread(spec, x, arrays[n]) for n in ("scale", "bias") if n in arrays}
-
-    def total(values: Array) -> Array:
-        return values if plan.sync is None else merge_sums(plan.sync, values)[0]
-
-    if empty_is_zero:  # our own rule takes the variance as 1
-        assert mask is not None
-        is_empty = total(jnp.sum(mask, spec.reduced, jnp.int32, keepdims=True)) == 0
-        gain = spread(spec, x, jnp.where(is_empty, (1 + 1 / spec.epsilon) ** 0.5, 1))
-        inputs["scale"] = inputs.get("scale", 1) * gain
-        features = {*spec.features, *(axis for axis, n in enumerate(gain.shape) if n != 1)}
+    if "mask" in arrays:
+        inputs["mask"] = arrays["mask"].astype(bool)
+    if multiplies_by_mask:  # the backends select by it, so the scale brings in the NaN
+        masked = spread(spec, x, x) * spread(spec, x, arrays["mask"])
+        zero_or_nan = (
+            _total(plan, jnp.sum(lax.stop_gradient(masked), spec.reduced, keepdims=True)) * 0
+        )
+        inputs["scale"] = inputs.get("scale", 1) + zero_or_nan
+        features = {*spec.features, *(axis for axis, n in enumerate(zero_or_nan.shape) if n != 1)}
         plan = replace(plan, spec=replace(spec, features=tuple(sorted(features))))
     outputs = normalize(plan, inputs)
     results = {name: outputs[name] for name in (("y", "total") if "residual" in arrays else ("y",))}
     if not with_statistics:
         return results
-    x = results.get("total", x)
+    statistics = _with_gradients(plan, inputs, outputs)
+    if multiplies_by_mask:
+        statistics = {name: array + zero_or_nan for name, array in statistics.items()}
+    return results | statistics
+
+
+def _with_gradients(plan: Plan, inputs: Arrays, outputs: Arrays) -> Arrays:
+    """The mean and the variance, which a layer returns as constants."""
+    x = outputs["total"] if "residual" in inputs else inputs["x"]
     size = lax.stop_gradient(plan.size(inputs, outputs))
     mean, var = lax.stop_gradient((outputs["mean"], outputs["var"]))
-    moved = total(_change_of_sums(spec, *vary_together((x, mean, mask))))
+    moved = _total(plan, _change_of_sums(plan.spec, *vary_together((x, mean, inputs.get("mask")))))
     moved /= jnp.maximum(size, 1)[None]
-    if spec.center:
+    if plan.spec.center:
         mean, var = mean + moved[0], var - moved[0] ** 2
-    statistics = {"mean": mean, "var": var + moved[1]}
-    if empty_is_zero:
-        statistics = {name: jnp.where(size > 0, a, 0) for name, a in statistics.items()}
-    elif empty_is_zero is not None:
-        statistics = {name: nan_where(size == 0, a) for name, a in statistics.items()}
-    return results | statistics
+    return {"mean": mean, "var": var + moved[1]}
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -6,16 +6,25 @@ or a parameter on the wrong axis is another factor, even if the array is square.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxnorm._backends.spec import EpsilonRule
-from jaxnorm._fuse.layouts import Layout, Mismatch, compose, inverse, span, whole
-from jaxnorm._fuse.program import Sync, Value
+from jaxnorm._fuse import sizes
+from jaxnorm._fuse.graph import Value
+from jaxnorm._fuse.layouts import Layout, Mismatch, compose, inverse, merged, span, whole
 
 _MOST_TERMS = 32
 NO_NORM = "its formula is not a norm's"
+
+
+class Sync(NamedTuple):
+    """The shards that a sum spans."""
+
+    names: frozenset[Hashable] = frozenset()
+    groups: tuple[tuple[int, ...], ...] | None = None
+    shards: int = 1
 
 
 class Factor(NamedTuple):
@@ -44,6 +53,7 @@ class Divisor:
     center: bool
     epsilon: float
     rule: EpsilonRule
+    is_length: bool = False  # whether the code took the root of the sum, not of the mean
 
 
 @dataclass(frozen=True)
@@ -53,12 +63,26 @@ class Pick:
     index: int
 
 
-Atom = Value | Total | Divisor | Pick
+@dataclass(frozen=True)
+class Symbol:
+    """A symbolic size."""
+
+    stand_in: int
+
+
+Atom = Value | Total | Divisor | Pick | Symbol
 Product = frozenset[tuple[Factor, int]]  # factors, each with its power
 
 
 def is_mask(atom: Atom) -> bool:
     return isinstance(atom, Value) and atom.is_mask
+
+
+def is_count(atom: Atom) -> bool:
+    """Whether it is a number of values: a symbolic size, or the sum of a mask."""
+    if isinstance(atom, Total):
+        return is_mask(atom.of) and atom.mask is None
+    return isinstance(atom, Symbol)
 
 
 def product(factors: Iterable[tuple[Factor, int]]) -> Product:
@@ -84,6 +108,13 @@ class Sum:
         return Sum([(frozenset(), value)])
 
     @staticmethod
+    def size(size: int, like: int) -> "Sum":
+        """An array of `like` elements, all of which are this size."""
+        known, stand_ins = sizes.split(size)
+        factors = (Factor(Symbol(n), merged([(like, 0)])) for n in stand_ins)
+        return Sum([(product((factor, 1) for factor in factors), known)])
+
+    @staticmethod
     def of(atom: Atom, layout: Layout, power: int = 1) -> "Sum":
         return Sum([(frozenset([(Factor(atom, layout), power)]), 1.0)])
 
@@ -107,6 +138,9 @@ class Sum:
 
     def factors(self) -> set[Factor]:
         return {factor for term in self.terms for factor, _ in term}
+
+    def atoms(self) -> set[Atom]:
+        return {factor.atom for factor in self.factors()}
 
     def lone(self) -> tuple[Atom, Layout, int, float] | None:
         """If it is one power of one factor: its atom, layout, power and coefficient."""
@@ -135,7 +169,7 @@ class Sum:
 
     def summed(self, kept: Layout, reduced: Layout) -> "Sum":
         """Over the `reduced` view, for each element of the `kept` one."""
-        return Sum(_summed(term, c, kept, reduced) for term, c in self)
+        return Sum(part for term, c in self for part in _summed(term, c, kept, reduced))
 
     def summed_across(self, sync: Sync) -> "Sum":
         return Sum(_summed_across(term, c, sync) for term, c in self) if sync.names else self
@@ -154,19 +188,19 @@ class Sum:
         return Sum(terms).through(rest)
 
 
-def _summed(term: Product, c: float, kept: Layout, reduced: Layout) -> tuple[Product, float]:
+def _summed(term: Product, c: float, kept: Layout, reduced: Layout) -> Sum:
     inside = {
         f: power
         for f, power in term
         if isinstance(f.atom, Value) or span(compose(f.layout, reduced)) > 1
     }
     outside = [(f.through(kept), power) for f, power in term if f not in inside]
-    count = math.prod(size for size, _ in reduced)
-    if not inside:
-        return product(outside), c * count
-    total = _as_total(inside)
-    repeats = count // span(compose(total.layout, reduced))
-    return product([*outside, (total.through(kept), 1)]), c * repeats
+    repeats = math.prod(size for size, _ in reduced)
+    if inside:
+        total = _as_total(inside)
+        outside.append((total.through(kept), 1))
+        repeats //= span(compose(total.layout, reduced))
+    return Sum([(product(outside), c)]) * Sum.size(repeats, math.prod(size for size, _ in kept))
 
 
 def _as_total(factors: dict[Factor, int]) -> Factor:
@@ -181,13 +215,16 @@ def _as_total(factors: dict[Factor, int]) -> Factor:
         own = mask.through(inverse(first.layout, first.atom.size))
         if own.through(first.layout) == mask:
             return Factor(Total(first.atom, power, own), first.layout)
-    raise Mismatch("it sums something other than its input, under at most one boolean mask")
+    raise Mismatch(
+        "it sums something other than its input under one mask. If it has a mask of 0 and 1, "
+        "cast that to bool"
+    )
 
 
 def _summed_across(term: Product, c: float, sync: Sync) -> tuple[Product, float]:
     def is_shared(atom: Atom) -> bool:
         if not isinstance(atom, Total):
-            return isinstance(atom, Pick)
+            return isinstance(atom, Pick | Symbol)
         has_groups = atom.sync.groups or sync.groups
         return atom.sync == sync if has_groups else atom.sync.names >= sync.names
 

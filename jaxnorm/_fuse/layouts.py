@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._backends.spec import Shape
+from jaxnorm._fuse.sizes import Symbols
 
 Layout = tuple[tuple[int, int], ...]
 _MISFIT = "its reshapes cut the axes in ways that do not fit together"
@@ -101,19 +102,23 @@ def varying_axes(layout: Layout, shape: Shape) -> set[int]:
     return {axis for axis in range(len(shape)) if span(compose(layout, along(shape, [axis]))) > 1}
 
 
-def arrange(array: Array, layout: Layout, shape: Shape) -> Array:
-    """The array of `shape` that `layout` describes."""
-    if layout == whole(array.size):
-        return array.reshape(shape)
+def arrange(array: Array, layout: Layout, shape: Shape, symbols: Symbols) -> Array:
+    """The array of `shape` that `layout` describes. It must pick every element of `array`."""
+
+    def real(sizes: Iterable[int]) -> list[int]:
+        return [symbols.real(n) for n in sizes]
+
+    if layout == whole(math.prod(shape)):
+        return array.reshape(real(shape))
     moving = [digit for digit in layout if digit[1]]
     stored = sorted(moving, key=lambda digit: -digit[1])
-    array = array.reshape([n for n, _ in stored]).transpose([stored.index(d) for d in moving])
-    array = array.reshape([n if stride else 1 for n, stride in layout])
-    return jnp.broadcast_to(array, [n for n, _ in layout]).reshape(shape)
+    array = array.reshape(real(n for n, _ in stored)).transpose([stored.index(d) for d in moving])
+    array = array.reshape(real(n if stride else 1 for n, stride in layout))
+    return jnp.broadcast_to(array, real(n for n, _ in layout)).reshape(real(shape))
 
 
-def arrange_compactly(array: Array, layout: Layout, shape: Shape) -> Array:
+def arrange_compactly(array: Array, layout: Layout, shape: Shape, symbols: Symbols) -> Array:
     """`arrange`, but with size 1 on the axes of the refined `shape` that are broadcast."""
     axes = varying_axes(layout, shape)
     compact = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))
-    return arrange(array, compose(layout, along(shape, sorted(axes))), compact)
+    return arrange(array, compose(layout, along(shape, sorted(axes))), compact, symbols)

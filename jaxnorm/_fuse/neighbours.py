@@ -1,172 +1,192 @@
-"""Grows each norm by the steps around it that the same pass over memory can do."""
+"""Grows a norm by the steps around it that the same pass over memory can do."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxnorm._core.meshes import varying_type
 from jaxnorm._functional.general import fits_a_kernel
-from jaxnorm._fuse import layouts
-from jaxnorm._fuse.algebra import Total
+from jaxnorm._fuse import equations, layouts
+from jaxnorm._fuse.equations import holds, precision
+from jaxnorm._fuse.graph import Graph, Step, Value
 from jaxnorm._fuse.layouts import Layout, Mismatch
 from jaxnorm._fuse.matching import Norm, as_norm
-from jaxnorm._fuse.program import Step, Value, holds, is_relu, precision
 from jaxnorm._fuse.reading import Cancels
 
 # A larger constant is more likely a way to round, and must be added exactly as it was written.
 _LARGEST_CONSTANT_BIAS = 64
 
-
-def _only_user(value: Value, taken: set[Step]) -> Step | None:
-    is_alone = len(value.users) == 1 and not value.is_result
-    return value.users[0] if is_alone and value.users[0] not in taken else None
+Taken = Collection[Step]  # the steps that other norms have
 
 
-def with_parameters(first: Norm, taken: set[Step]) -> Norm:
-    """Takes in the scales and biases that follow, up to a cast or a value with other users."""
-    norm, value = first, first.result
-    while (step := _only_user(value, taken)) and not (first.skip or first.activation):
+def _is_free(norm: Norm, step: Step, taken: Taken) -> bool:
+    is_plain = step.kind == "opaque" or not step.special_option
+    return is_plain and step not in taken and step.equation.ctx == norm.read.anchor.equation.ctx
+
+
+def _only_user(norm: Norm, value: Value, taken: Taken) -> Step | None:
+    if len(value.users) == 1 and not value.is_result and _is_free(norm, value.users[0], taken):
+        return value.users[0]
+    return None
+
+
+def _with_parameters(first: Norm, taken: Taken) -> list[Norm]:
+    """The norm after each scale or bias that follows, up to a cast or a value with other users."""
+    stages, value = [first], first.result
+    while not (first.skip or first.activation) and (step := _only_user(first, value, taken)):
         if step.kind not in ("view", "mark", "mul", "div", "add", "sub", "neg", "dot"):
             break
         value = step.results[0]
         try:
-            longer = as_norm(first.read, first.anchor, value)
+            longer = as_norm(first.read, value)
         except Mismatch:
-            return first if isinstance(first.read.obstacles.get(value), Cancels) else norm
+            if isinstance(first.read.obstacles.get(value), Cancels):
+                return []
+            break
         if step.kind not in ("view", "mark"):
-            if not _is_worth_taking(longer, norm):
+            if not _is_worth_taking(longer, stages[-1]):
                 break
-            norm = replace(longer, addends=first.addends, route=first.route)
-    return norm
+            stages.append(replace(longer, addends=first.addends))
+    return stages[1:]
 
 
 def _is_worth_taking(norm: Norm, before: Norm) -> bool:
     """Not a gate or a skip, which is as large as `x`, nor what would cost the norm its kernel."""
     if abs(norm.bias.constant()) > _LARGEST_CONSTANT_BIAS:
         return False
-    if norm.operands == before.operands:
+    if norm.parameters == before.parameters:
         return True
     if math.prod(norm.shape[axis] for axis in norm.features) < norm.x.size:
-        has_kernel = [fits_a_kernel(n.shape, n.reduced, n.features) for n in (before, norm)]
-        return has_kernel != [True, False]
+        had_kernel = fits_a_kernel(before.shape, before.reduced, before.features)
+        return not had_kernel or fits_a_kernel(norm.shape, norm.reduced, norm.features)
     # The parameters of a norm of one example are that large too.
     is_example = layouts.span(norm.statistics.kept) == 1 or norm.x.size in norm.x.shape
     return is_example and len(norm.scale.factors()) <= 1 and len(norm.bias.factors()) <= 1
 
 
-def _views(norm: Norm, taken: set[Step]) -> Iterator[tuple[Value, Layout]]:
-    """The result, and the reshapes and transposes of it that follow, with the layout of `x`."""
-    value, layout = norm.result, norm.layout
-    yield value, layout
-    while (step := _only_user(value, taken)) and step.kind == "view":
-        if (value := step.results[0]).size != norm.x.size:
-            return
+class End(NamedTuple):
+    """A norm's result, after the reshapes and transposes that follow it."""
+
+    value: Value
+    layout: Layout  # of x in it
+    views: tuple[Step, ...] = ()
+
+
+def _end(norm: Norm, taken: Taken) -> End:
+    end = End(norm.result, norm.layout)
+    while (step := _only_user(norm, end.value, taken)) and step.kind == "view":
+        if step.results[0].size != norm.x.size:
+            break
         try:
-            layout = layouts.compose(layout, step.view())
+            layout = layouts.compose(end.layout, step.view())
         except Mismatch:
-            return
-        yield value, layout
+            break
+        end = End(step.results[0], layout, (*end.views, step))
+    return end
 
 
-def with_cast(norm: Norm, taken: set[Step]) -> Norm:
-    *_, (value, layout) = _views(norm, taken)
-    step = _only_user(value, taken)
-    if step is None or step.kind != "round" or step.name != "convert_element_type":
-        return norm
-    result = step.results[0]
-    is_first = holds(precision(value.dtype), precision("float32")) and norm.skip is None
-    if is_first and result.dtype.name in ("float16", "bfloat16", "float32"):
-        return replace(norm, result=result, layout=layout)
-    return norm
+def _extended(norm: Norm, end: End, *steps: Step, **changes: Any) -> Norm:
+    region = (*norm.steps, *end.views, *steps)
+    return replace(norm, steps=region, result=steps[-1].results[0], layout=end.layout, **changes)
 
 
-def with_skip(norm: Norm, taken: set[Step]) -> Norm:
-    *_, (value, layout) = _views(norm, taken)
-    step = _only_user(value, taken)
-    if norm.skip or norm.activation or step is None or step.kind != "add":
-        return norm
-    others = [v for v in step.operands if v is not value]
-    result = step.results[0]
-    if len(others) != 1 or not others[0].shape == value.shape == result.shape:
-        return norm
-    if others[0].number is not None or result.dtype != value.dtype:
-        return norm
-    skip = others[0], layouts.inverse(layout, value.size)
-    return replace(norm, result=result, layout=layout, skip=skip)
+def _with_cast(norm: Norm, taken: Taken) -> list[Norm]:
+    end = _end(norm, taken)
+    step = _only_user(norm, end.value, taken)
+    if step is None or step.name != "convert_element_type" or norm.skip:
+        return []
+    is_first_rounding = holds(precision(end.value.dtype), precision("float32"))
+    if is_first_rounding and step.results[0].dtype.name in ("float16", "bfloat16", "float32"):
+        return [_extended(norm, end, step)]
+    return []
 
 
-def with_activation(norm: Norm, taken: set[Step]) -> Norm:
-    *_, (value, layout) = _views(norm, taken)
-    if norm.activation or value.is_result or taken & set(value.users):
-        return norm
-    if len(value.users) == 1 and is_relu(value.users[0]):
-        return replace(norm, result=value.users[0].results[0], layout=layout, activation="relu")
-    if sorted(user.kind for user in value.users) == ["logistic", "mul"]:
-        gate, product = sorted(value.users, key=lambda user: user.kind)
-        if _only_user(gate.results[0], taken) is product:
-            return replace(norm, result=product.results[0], layout=layout, activation="silu")
-    return norm
+def _with_skip(norm: Norm, taken: Taken) -> list[Norm]:
+    end = _end(norm, taken)
+    step = _only_user(norm, end.value, taken)
+    if step is None or step.kind != "add" or norm.skip or norm.activation:
+        return []
+    others = [operand for operand in step.operands if operand is not end.value]
+    if len(others) != 1 or others[0].number is not None:
+        return []
+    if not others[0].shape == end.value.shape == step.results[0].shape:
+        return []
+    return [_extended(norm, end, step, skip=(others[0], layouts.inverse(end.layout, norm.x.size)))]
 
 
-def grow(norm: Norm, taken: set[Step]) -> Norm:
-    """`norm` with all that follows it. Its last steps join `taken`, which no other norm gets."""
-    for extend in (with_parameters, with_cast, with_skip, with_activation, with_cast):
-        norm = extend(norm, taken)
-        taken.update(filter(None, [norm.result.step]))
-    return norm
+def _with_activation(norm: Norm, taken: Taken) -> list[Norm]:
+    end = _end(norm, taken)
+    users = sorted(end.value.users, key=lambda user: user.kind)
+    if norm.activation or end.value.is_result or not all(_is_free(norm, u, taken) for u in users):
+        return []
+    if len(users) == 1 and _is_relu(users[0]):
+        return [_extended(norm, end, *users, activation="relu")]
+    is_gated = [user.kind for user in users] == ["logistic", "mul"]
+    if is_gated and _only_user(norm, users[0].results[0], taken) is users[1]:
+        return [_extended(norm, end, *users, activation="silu")]
+    return []
 
 
-def share(norm: Norm, taken: set[Step], ends: set[Step]) -> Norm:
-    """Lets the norm's call also give the program its statistics, and the sum that is its input.
-
-    `ends` are the last steps of all norms.
-    """
-    x, statistics, center = norm.x, norm.statistics, norm.divisor.center
-    if norm.addends and not _can_wait([x], norm, ends):  # a layer of ours, which then stays
-        return replace(norm, addends=())
-    if varying_type(x.type) != varying_type(norm.result.type):
-        return norm
-    shared = {}
-    formulas = {"mean": statistics.mean} if center else {}
-    formulas["var"] = statistics.var(center)
-    for value, sum_ in norm.read.sums.items():
-        totals = [f for f in sum_.factors() if isinstance(f.atom, Total) and f.atom.of is x]
-        if not totals or (value.step in taken and value.step is not norm.anchor):
-            continue
-        for name, formula in formulas.items():
-            with suppress(Mismatch):
-                if ratio := sum_.ratio(formula.through(totals[0].layout), norm.read.tolerance):
-                    shared[value] = name, totals[0].layout, ratio
-    if _can_wait(list(shared), norm, ends):
-        norm = replace(norm, shared=shared)
-        taken.update(value.step for value in shared if value.step)
-    adding = replace(norm, addends=tuple(x.operands))
-    if x.step and x.step not in taken and _adds_in_its_pass(norm) and _can_wait([x], adding, ends):
-        taken.add(x.step)
-        return adding
-    return norm
+def stages(norm: Norm, taken: Taken) -> list[Norm]:
+    """`norm`, and then what it is after each further step that it can take in."""
+    found = [norm]
+    if norm.is_own_layer and norm.mask and (norm.skip or norm.activation):
+        return found  # its own neighbour needs the layer's policy, which a new one must not get
+    for extend in (_with_parameters, _with_cast, _with_skip, _with_activation, _with_cast):
+        found += extend(found[-1], taken)
+    return found
 
 
-def _adds_in_its_pass(norm: Norm) -> bool:
-    """Only a norm over the last axes can, and only with nothing between its sums and their use."""
-    x, squares, shape = norm.x, norm.divisor.squares, norm.shape
-    if x.kind != "add" or any(v.shape != x.shape or v.number is not None for v in x.operands):
+def with_residual(norm: Norm, taken: Taken) -> Iterator[Norm]:
+    """The norm that also adds up its input, if it can. It must be over the last axes."""
+    x, squares = norm.x, norm.divisor.squares
+    if x.step is None or x.kind != "add" or norm.addends or not _is_free(norm, x.step, taken):
+        return
+    if any(addend.shape != x.shape or addend.number is not None for addend in x.operands):
+        return
+    is_last = [stride for _, stride in norm.statistics.reduced] == [1] and norm.shape == x.shape
+    is_one_pass = not squares.sync.names and not squares.mask
+    if is_last and is_one_pass and varying_type(x.type) == varying_type(norm.result.type):
+        twins = (twin.step for twin in norm.read.graph.twins[x] if twin.step not in taken)
+        steps = sorted([x.step, *filter(None, twins), *norm.steps], key=lambda step: step.index)
+        yield replace(norm, steps=tuple(steps), addends=tuple(x.operands))
+
+
+def _is_made(value: Value, kind: str, *operands: Value | float) -> bool:
+    """Whether a step of this kind makes it of these values and constants."""
+    given = (operand if operand.number is None else operand.number for operand in value.operands)
+    return value.kind == kind and tuple(given) == operands
+
+
+def _has_value_of_relu(step: Step | None) -> bool:
+    if step is None or step.name not in equations.WITH_OWN_JVP:
         return False
-    is_last = [stride for _, stride in norm.statistics.reduced] == [1]
-    return is_last and shape == norm.x.shape and not squares.sync.names and not squares.mask
+    if len(step.operands) != 1 or len(step.results) != 1:
+        return False
+    with Graph(equations.bodies(step.equation)[0]) as body:
+        return _is_made(body.results[0], "max", body.inputs[0], 0)
 
 
-def _can_wait(values: list[Value], norm: Norm, ends: set[Step]) -> bool:
-    """Whether all that uses these values before the norm's last step may come after it instead."""
-    operands, seen = norm.operands, set(values)
-    while values:
-        if (value := values.pop()) in operands:
+def _is_relu(step: Step) -> bool:
+    """Whether it has the value and the derivative of `jax.nn.relu`, which `maximum` has not."""
+    if not _has_value_of_relu(step):
+        return False
+    like = step.operands[0].type
+    jvp = jax.make_jaxpr(partial(jax.jvp, lambda x: equations.bind(step.equation, [x])[0]))
+    try:
+        with step.equation.ctx.manager:
+            jaxpr = jvp([like], [like])
+    except Exception:  # a rule is the user's code, which a program without `grad` never runs
+        return False
+    with Graph(jaxpr) as rule:
+        (x, tangent), (y, moved) = rule.inputs, rule.results
+        if not _has_value_of_relu(y.step) or y.operands != [x] or moved.kind != "select":
             return False
-        for user in value.users:
-            if user.index < norm.result.index:
-                if user.has_effects or user in ends:
-                    return False
-                values += [result for result in user.results if result not in seen]
-                seen.update(user.results)
-    return True
+        is_positive = moved.operands[0]
+        return _is_made(is_positive, "gt", x, 0) and _is_made(
+            moved, "select", is_positive, 0, tangent
+        )

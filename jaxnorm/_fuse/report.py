@@ -1,5 +1,6 @@
 """What `fuse` finds in a program, as rows for a person to read."""
 
+import math
 import os
 import sysconfig
 from collections import Counter
@@ -8,10 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from jaxnorm._fuse.layouts import span
-from jaxnorm._fuse.matching import DIFFERENTIATED, Norm
-from jaxnorm._fuse.program import Step
-from jaxnorm._fuse.rewriting import Rewritten, is_new, layer_name
+from jax.extend.core import Var
+
+from jaxnorm._core import derivatives
+from jaxnorm._fuse import equations
+from jaxnorm._fuse.equations import Equation
+from jaxnorm._fuse.matching import DIFFERENTIATED
+from jaxnorm._fuse.patch import Patch
+from jaxnorm._fuse.replacement import Parameter
+from jaxnorm._fuse.splicing import FUSED_SCOPE
+from jaxnorm._fuse.survey import Kept, Nested, Survey
 
 # A row points at the code that called these packages.
 _FRAMEWORKS = {"jax", "jaxnorm", "flax", "haiku", "equinox", "keras", "jaxtyping"}
@@ -65,48 +72,73 @@ class Audit:
         return "\n".join([*(lines if self.rows else []), f"{fused} of {len(self.rows)} fused"])
 
 
-def rows(body: Rewritten) -> Iterator[Row]:
-    for step in body.program.steps:
-        finding = body.findings.get(step)
-        if isinstance(finding, Norm):
-            yield _fused(finding)
-        elif (step.holds_our_layer or (finding and _is_ours(step))) and not step.is_differentiated:
-            scopes = str(step.source.name_stack).split("/")
-            layer = next((name for name in reversed(scopes) if "norm" in name), "unknown")
-            yield Row("fused", layer, (), *_place(step), _ALREADY)
-        elif finding or step.kind == "norm":
-            yield _kept(step, finding or DIFFERENTIATED)
+def rows(found: Survey) -> Iterator[Row]:
+    for site in found.sites:
+        anchor = site.anchor
+        if equations.went_through(anchor, "transpose"):  # it repeats a part of the forward pass
+            continue
+        if isinstance(site, Patch):
+            yield _fused(site)
+        elif _is_our_layer(site):
+            yield Row("fused", _our_layer_name(anchor), (), *_place(anchor), _ALREADY)
+        elif isinstance(site, Kept):
+            yield Row("kept", "unknown", (), *_place(anchor), site.reason or "")
         else:
-            for _, inner in body.bodies(step):
-                yield from rows(inner) if step.is_entered else _kept_within(step, inner)
+            inner = (row for body in site.surveys for row in rows(body))
+            yield from inner if equations.is_entered(anchor) else _kept_within(anchor, inner)
 
 
-def _kept_within(step: Step, body: Rewritten) -> Iterator[Row]:
-    reason = f"it is inside {step.name}, which has a derivative rule of its own"
-    if step.is_differentiated:
+def _kept_within(equation: Equation, inner: Iterator[Row]) -> Iterator[Row]:
+    name = equations.name_of(equation)
+    if equations.went_through(equation, "jvp"):
         reason = DIFFERENTIATED
-    return (replace(row, status="kept", neighbours=(), reason=reason) for row in rows(body))
+    elif name in equations.WITH_OWN_DERIVATIVE:
+        reason = f"it is inside {name}, which has a derivative rule of its own"
+    else:
+        reason = f"it is inside {name}, whose body fuse leaves as it is"
+    for row in inner:
+        is_ours = row.reason == _ALREADY
+        yield row if is_ours else replace(row, status="kept", neighbours=(), reason=reason)
 
 
-def _kept(step: Step, reason: str) -> Row:
-    return Row("kept", "unknown", (), *_place(step), reason)
+def _fused(patch: Patch) -> Row:
+    call = patch.replacement
 
+    def has_array(parameter: Parameter) -> bool:
+        return any(isinstance(patch.inputs[f.place], Var) for term in parameter for f in term)
 
-def _fused(norm: Norm) -> Row:
     taken = {
-        "residual": norm.addends,
-        "mask": norm.divisor.squares.mask,
-        "scale": norm.scale.factors(),
-        "bias": norm.bias.terms,
-        "skip": norm.skip,
-        str(norm.activation): norm.activation,
+        "residual": len(call.addends) == 2,
+        "mask": call.mask,
+        "scale": has_array(call.scale),
+        "bias": call.bias,
+        "skip": call.skip,
+        str(call.activation): call.activation,
     }
     neighbours = tuple(name for name, operand in taken.items() if operand)
-    reason = f"over {norm.x.size // span(norm.statistics.kept)} values"
-    if names := norm.divisor.squares.sync.names:
-        reason += f" on each shard of {', '.join(sorted(map(str, names)))}"
-    reason = reason if is_new(norm) else _ALREADY
-    return Row("fused", layer_name(norm), neighbours, *_place(norm.anchor), reason)
+    reason = f"over {call.symbols.real(math.prod(call.shape[a] for a in call.reduced))} values"
+    if call.axis_name:
+        reason += f" on each shard of {', '.join(map(str, call.axis_name))}"
+    return Row("fused", call.layer, neighbours, *_place(patch.anchor), reason)
+
+
+def _is_our_layer(site: Kept | Nested) -> bool:
+    anchor = site.anchor
+    if isinstance(site, Nested):  # a layer that no single kernel serves has a rule of its own
+        bodies = map(equations.opened, equations.bodies(anchor))
+        return any(body.debug_info.func_filename == derivatives.__file__ for body in bodies)
+    if site.reason is None or FUSED_SCOPE in equations.scopes(anchor):
+        return True
+    files = (file for file, _ in equations.frames(anchor) if _package(file) != "jax")
+    return next(files, "").startswith((_OURS + "_core", _OURS + "_functional", _OURS + "_backends"))
+
+
+def _our_layer_name(equation: Equation) -> str:
+    if route := equation.params.get("route"):
+        return route.layer
+    return next(
+        (name for name in reversed(equations.scopes(equation)) if "norm" in name), "unknown"
+    )
 
 
 def _package(file: str) -> str | None:
@@ -120,11 +152,6 @@ def _package(file: str) -> str | None:
     return "jax" if file.startswith(sysconfig.get_path("stdlib")) else None
 
 
-def _is_ours(step: Step) -> bool:
-    files = (file for file, _ in step.frames() if _package(file) != "jax")
-    return next(files, "").startswith((_OURS + "_core", _OURS + "_functional", _OURS + "_backends"))
-
-
-def _place(step: Step) -> tuple[str, int]:
-    frames = (frame for frame in step.frames() if _package(frame[0]) not in _FRAMEWORKS)
-    return next(frames, ("", 0))
+def _place(equation: Equation) -> tuple[str, int]:
+    frames = equations.frames(equation)
+    return next((frame for frame in frames if _package(frame[0]) not in _FRAMEWORKS), ("", 0))

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jaxnorm._core.trees import with_its_object
-from jaxnorm._fuse import transform
+from jaxnorm._fuse import functions
 from jaxnorm._fuse.report import Audit
 
 P = ParamSpec("P")
@@ -56,13 +56,13 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
         assert jnp.allclose(model.mean[...], 0.2)
         ```
     """
-    transform.check_callable("fuse", fn)
+    functions.check_callable("fuse", fn)
 
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         with nnx.update_context(_TAG):
             state = nnx.to_tree((with_its_object(fn), args, kwargs), ctxtag=_TAG)
-            state = transform.fuse(_pure(fn))(state)
+            state = functions.fuse(_pure(fn))(state)
             return nnx.from_tree(state, ctxtag=_TAG, is_inner=False)[1]
 
     return fused
@@ -82,7 +82,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         assert jaxnorm.nnx.audit(model, jnp.ones((8, 64))).rows[0].layer == "layer_norm"
         ```
     """
-    transform.check_callable("audit", fn)
+    functions.check_callable("audit", fn)
     with nnx.update_context(_TAG):
         state = nnx.to_tree((with_its_object(fn), args, kwargs), ctxtag=_TAG)
-        return transform.audit(_pure(fn), state)
+        return functions.audit(_pure(fn), state)

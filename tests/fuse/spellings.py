@@ -145,7 +145,7 @@ NORMS = {
     "repeated groups": (repeated, [G, "scale", "bias"]),
     "named": (
         lambda x, w, b, z: checkpoint_name(rms(checkpoint_name(x, "x")), "h") * w,
-        [R, "scale"],
+        [R],
     ),
     "reduce_precision": (gemma_3n, [R, "scale"]),
     "add before": (lambda x, w, b, z: (rms(t := x + z), jnp.sin(t)), [R, "residual"]),
@@ -166,6 +166,9 @@ NORMS = {
         [R, "scale", "bias"],
     ),
     "straight through": (lambda x, w, b, z: leaky(rms(x)), [R]),
+    "unbiased": (lambda x, w, b, z: (x - mean(x)) / x.std(-1, ddof=1, keepdims=True), [L]),
+    "unbiased by hand": (lambda x, w, b, z: (d := x - mean(x)) / jnp.sqrt(total(d * d) / 7), [L]),
+    "outside": (lambda x, w, b, z: (x - mean(x)) / (x.std(-1, keepdims=True) + EPS), [L]),
     "stopped scale": (lambda x, w, b, z: rms(x) * lax.stop_gradient(w), [R, "scale"]),
 }
 
@@ -207,12 +210,6 @@ LOOK_ALIKES = {
         lambda x, w, b, z: x * lax.rsqrt(lax.stop_gradient(mean(x**2))),
         "stop_gradient",
     ),
-    "unbiased": (lambda x, w, b, z: (x - mean(x)) / x.std(-1, ddof=1, keepdims=True), "unbiased"),
-    "unbiased by hand": (
-        lambda x, w, b, z: (d := x - mean(x)) / jnp.sqrt(total(d * d) / 7),
-        "unbiased",
-    ),
-    "outside": (lambda x, w, b, z: (x - mean(x)) / (x.std(-1, keepdims=True) + EPS), "outside"),
     "learned epsilon": (lambda x, w, b, z: x * lax.rsqrt(mean(x**2) + w[0] ** 2), "epsilon"),
     "running mix": (running_mix, "mixed"),
     "of x, applied to x @ W": (

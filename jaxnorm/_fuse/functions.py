@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
-from jaxnorm._core.trees import split_arrays, with_its_object
+from jaxnorm._fuse import equations
+from jaxnorm._fuse.arguments import TracedCall
 from jaxnorm._fuse.matching import DIFFERENTIATED
-from jaxnorm._fuse.program import Program
+from jaxnorm._fuse.patch import Patch
 from jaxnorm._fuse.report import Audit, rows
-from jaxnorm._fuse.rewriting import Rewritten
+from jaxnorm._fuse.splicing import splice
+from jaxnorm._fuse.survey import Survey, survey
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,33 +22,6 @@ R = TypeVar("R")
 def check_callable(name: str, fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"{name}: fn is {fn!r:.80}, but must be a function, such as a loss.")
-
-
-def _trace(fn: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any], Callable[..., Any]]:
-    """The jaxpr, its inputs, and a function from its outputs to the result."""
-    arrays, with_arrays = split_arrays((args, kwargs))
-    rebuilds = []
-
-    @functools.wraps(fn, assigned=("__name__", "__qualname__"), updated=())
-    def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = with_arrays(arrays)
-        variables = [v for v in jax.tree.leaves((args, kwargs), _is_variable) if _is_variable(v)]
-        before = jax.tree.leaves(variables)
-        results, rebuild = split_arrays(fn(*args, **kwargs))
-        if any(a is not b for a, b in zip(before, jax.tree.leaves(variables), strict=False)):
-            raise TypeError(
-                "fuse: the function updates a variable of an NNX module, and that update would be "
-                "lost. Use jaxnorm.nnx.fuse."
-            )
-        rebuilds.append(rebuild)
-        return results
-
-    del flat.__wrapped__  # its signature is not that of `fn`
-    return jax.make_jaxpr(flat)(*arrays), arrays, rebuilds[0]
-
-
-def _is_variable(node: Any) -> bool:
-    return hasattr(type(node), "get_raw_value")
 
 
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
@@ -82,28 +55,28 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        jaxpr, arrays, rebuild = _trace(fn, args, kwargs)
-        body = Rewritten(Program(jaxpr, {}))
-        if not body.has_norms:
-            _warn(fn, body)
-        results = (body.function if body.changes else jaxpr_as_fun(jaxpr))(*arrays)
-        return rebuild([a if isinstance(a, jax.Array) else jnp.asarray(a) for a in results])
+        call = TracedCall(fn, args, kwargs)
+        found = survey(call.jaxpr)
+        if not found.count(Patch):
+            _warn(fn, found)
+        spliced = splice(call.jaxpr, found)
+        return call.finish(jax.core.eval_jaxpr(spliced.jaxpr, spliced.consts, *call.arrays))
 
     return fused
 
 
-def _warn(fn: Any, body: Rewritten) -> None:
-    found = list(rows(body))
+def _warn(fn: Any, surveyed: Survey) -> None:
+    found = list(rows(surveyed))
     if any(row.status == "fused" for row in found):
         return
     cause = (
         "Nothing in it divides an array by statistics that it takes from that array. Batch norm in "
-        "evaluation does not, and needs no fusing. Complex arrays and symbolic shapes are not read."
+        "evaluation does not, and needs no fusing. Complex arrays are not read."
     )
     if found:
         first = found[0]
         cause = f"The norm at {first.file}:{first.line} is kept, as {first.reason}. See audit."
-    elif any(step.is_differentiated for step in body.program.steps):
+    elif any(equations.went_through(equation, "jvp") for equation in surveyed.equations):
         cause = f"If it has one, {DIFFERENTIATED}."
     name = getattr(fn, "__name__", type(fn).__name__)
     warnings.warn(f"fuse: {name} has no norm to fuse, so it runs as it is. {cause}", stacklevel=3)
@@ -123,9 +96,4 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         ```
     """
     check_callable("audit", fn)
-    jaxpr, _, _ = _trace(_call, (with_its_object(fn), *args), kwargs)
-    return Audit(tuple(rows(Rewritten(Program(jaxpr, {})))))
-
-
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
+    return Audit(tuple(rows(survey(TracedCall(fn, args, kwargs).jaxpr))))
