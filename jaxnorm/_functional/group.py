@@ -80,7 +80,11 @@ def instance_norm(
                 f"there is a {name}, but use_{name} is False. If the options are ported from a "
                 "PyTorch layer that has parameters, give the porting function affine=True."
             )
-    axes = _instance_axes(check, options.pop("axis"), options.pop("reduction_axes"))
+    if reduction_axes is None and not check.axes("axis", axis):
+        raise check.error("axis is empty, but must name the channel axis, such as axis=-1.")
+    axes = instance_axes(
+        check, "axis", options.pop("axis"), options.pop("reduction_axes"), axis_name
+    )
     return normalize_stateless(check, *axes, **options)
 
 
@@ -107,24 +111,26 @@ def normalize_groups(
     return normalize_stateless(check, (channel,), reduced, groups=num_groups, **options)
 
 
-def _instance_axes(
-    check: Checker, axis: AxesLike, reduction_axes: AxesLike | None
+def instance_axes(
+    check: Checker, option: str, axis: AxesLike, reduction_axes: AxesLike | None, axis_name: Any
 ) -> tuple[Axes, Axes]:
-    """The features, and the reduced axes."""
-    x, features = check.x, check.axes("axis", axis)
-    reduced = tuple(i for i in range(1, x.ndim) if i not in features)
+    """The features and the reduced axes. `option` is the caller's name for `axis`."""
+    x, features = check.x, check.axes(option, axis)
     if reduction_axes is not None:
         reduced = check.axes("reduction_axes", reduction_axes)
-    elif not features:
-        raise check.error("axis is empty, but must name the channel axis, such as axis=-1.")
     elif 0 in features:
+        # The second sentence is Flax's, so that code which matches its error goes on working.
         raise check.error(
-            f"axis={axis} includes axis 0 of x of shape {x.shape}, which is the batch. For an "
-            "input without a batch axis, pass reduction_axes."
+            f"{option}={axis} includes axis 0 of x of shape {x.shape}, which is the batch. The "
+            "channel axes cannot include the leading dimension as this is assumed to be the batch "
+            "axis. Give x a batch axis, or call jaxnorm.instance_norm with reduction_axes."
         )
-    if not reduced:
+    else:
+        reduced = tuple(i for i in range(1, x.ndim) if i not in features)
+    if not reduced and axis_name is None:
         raise check.error(
             f"x of shape {x.shape} has nothing to reduce: no axis is left beside the batch and the "
-            f"features on axis={axis}. It needs a spatial axis."
+            f"features on {option}={axis}, so the output would be just the bias. Give x a spatial "
+            "axis, or use layer norm."
         )
     return features, reduced

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxnorm._core.checks import Checker
 from jaxnorm._functional import local_response
-from jaxnorm._functional.group import normalize_groups
+from jaxnorm._functional.group import instance_axes, normalize_groups
 from jaxnorm._functional.layer import normalize_features
 from jaxnorm._functional.stateless import Modulation, check_modulation, normalize_stateless
 from jaxnorm._modules.options import count_groups
@@ -73,22 +73,8 @@ def group_norm(store: Store, *arguments: Any, group_size: int | None = None) -> 
 def instance_norm(store: Store, *arguments: Any) -> Array:
     layer = store.layer
     check, options = _prepare("instance_norm", store, "feature_axes", *arguments)
-    features = check.axes("feature_axes", layer.feature_axes)
-    reduced = tuple(axis for axis in range(1, check.x.ndim) if axis not in features)
-    if 0 in features:
-        # The last sentence is Flax's, so that code which matches its error goes on working.
-        raise ValueError(
-            f"{type(layer).__name__}: feature_axes={layer.feature_axes} includes axis 0 of x of "
-            f"shape {check.x.shape}, which is the batch. The channel axes cannot include the "
-            "leading dimension as this is assumed to be the batch axis."
-        )
-    if not reduced and layer.axis_name is None:
-        raise ValueError(
-            f"{type(layer).__name__}: x of shape {check.x.shape} has nothing to reduce: no axis is "
-            "left beside the batch and the features, so the output would be just the bias. Give x "
-            "a spatial axis, or use LayerNorm."
-        )
-    return normalize_stateless(check, features, reduced, **options)
+    axes = instance_axes(check, "feature_axes", layer.feature_axes, None, layer.axis_name)
+    return normalize_stateless(check, *axes, **options)
 
 
 def local_response_norm(layer: Any, x: ArrayLike) -> Array:
