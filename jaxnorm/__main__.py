@@ -19,6 +19,12 @@ def _describe() -> list[str]:
     for package in ("jax", "jaxlib", "flax", "numpy"):
         print(package, importlib.metadata.version(package))
     print(f"Python {platform.python_version()} on {platform.platform()}")
+    try:
+        importlib.import_module("jaxnorm.nnx")
+    except ImportError as error:
+        print(f"NNX: unavailable: {error}")
+    else:
+        print("NNX: available")
     print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
     print("backend xla: available")
     instruction_set, problem = library.load()

@@ -1,8 +1,13 @@
 """`python -m jaxnorm --check` finds what is wrong, and goes on after what fails."""
 
+import sys
+import tomllib
+from pathlib import Path
+
 import jax
 import pytest
 
+from jaxnorm.__main__ import main
 from jaxnorm._backends.cpu import calls
 from jaxnorm._check import accuracy, speed, verdict
 from jaxnorm._functional import stats
@@ -77,3 +82,16 @@ def test_the_race_is_in_float32_in_64_bit_mode(x64, monkeypatch):
     monkeypatch.setattr(speed, "compile_step", compile_step)
     next(speed.measure({}))
     assert dtypes == {"float32"}
+
+
+def test_a_broken_nnx_is_reported(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jaxnorm"])
+    monkeypatch.delitem(sys.modules, "jaxnorm.nnx", raising=False)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    assert main() == 0
+    assert 'pip install --upgrade flax "jax!=0.12.2"' in capsys.readouterr().out
+
+
+def test_the_examples_get_a_jax_on_which_nnx_works():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert "jax!=0.12.2" in project["optional-dependencies"]["examples"]
