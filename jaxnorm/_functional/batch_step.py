@@ -46,12 +46,13 @@ def normalize_batch(
     virtual_batch_size: int | None,
     limits: tuple[ArrayLike, ArrayLike] | None = None,
     pooled: bool = False,
+    may_skip: bool = True,
     **options: Any,
 ) -> tuple[Array, RunningStats, Array | None]:
     """`y`, the new statistics, and in training whether the batch entered them.
 
-    `limits` are renorm's `rmax` and `dmax`. `pooled` is as for `absorb`, and overrides the
-    momentum. The other `options` are `plan_call`'s.
+    `limits` are renorm's `rmax` and `dmax`. `pooled` and `may_skip` are as for `absorb`, and the
+    first overrides the momentum. The other `options` are `plan_call`'s.
     """
     x, layer, features = check.x, check.layer, check.axes("axis", axis)
     reduced = tuple(i for i in range(x.ndim) if i not in features)
@@ -83,7 +84,7 @@ def normalize_batch(
             virtual_batch_size = _checked_ghost_size(check, plan, virtual_batch_size)
         if rate is None and "mask" in arrays and plan.sync is None:
             check_average(check, state, options["mask"], reduced)
-        train = partial(_train, plan, virtual_batch_size, unbiased, pooled)
+        train = partial(_train, plan, virtual_batch_size, unbiased, pooled, may_skip)
         like, free = (x, state, state.count), () if virtual_batch_size else reduced[:1]
         return sharded_like(like, train, arrays, parameters, state, rate, bounds, free=free)
 
@@ -118,12 +119,13 @@ def _evaluate(spec: Spec, arrays: Arrays, parameters: Arrays, stats: RunningStat
     return clean_overflow(y, arrays.get("mask"), x.dtype)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), inline=INLINE)
 def _train(
     plan: Plan,
     ghost_size: int | None,
     unbiased: bool,
     pooled: bool,
+    may_skip: bool,
     arrays: Arrays,
     parameters: Arrays,
     stats: RunningStats,
@@ -143,9 +145,8 @@ def _train(
     outputs = normalize(plan, large | parameters | scalars)
     moments = lax.stop_gradient(Moments(plan.size(large, outputs), outputs["mean"], outputs["var"]))
     ghosts = jax.tree.map(lambda array: array.reshape(array.shape[0], *features_shape), moments)
-    stats, absorbed = absorb(
-        plan.route.layer, stats, ghosts, rate, unbiased=unbiased, pooled=pooled, uneven=uneven
-    )
+    options = {"unbiased": unbiased, "pooled": pooled, "may_skip": may_skip, "uneven": uneven}
+    stats, absorbed = absorb(plan.route.layer, stats, ghosts, rate, **options)
     return outputs["y"].reshape(x.shape), stats, absorbed
 
 

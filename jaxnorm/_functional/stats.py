@@ -155,6 +155,7 @@ def absorb(
     *,
     unbiased: bool,
     pooled: bool,
+    may_skip: bool,
     uneven: bool,
 ) -> tuple[RunningStats, Array]:
     """Absorbs one batch, unless it is empty or the result would not be finite.
@@ -167,6 +168,7 @@ def absorb(
         unbiased: Whether the stored variance has Bessel's correction.
         pooled: Whether the statistics are the exact moments of all values. Then `count` has the
             features' shape, and counts values rather than batches.
+        may_skip: If false, a result that is not finite is stored too, for the caller to find.
         uneven: Whether some features might have values and others none.
 
     Returns:
@@ -184,9 +186,11 @@ def absorb(
     else:
         mean, var = _moving_average(stats, ghosts, lax.stop_gradient(rate), unbiased)
     mean, var = mean.astype(stats.mean.dtype), var.astype(stats.var.dtype)
-    overflows = (size > 0) & _finite(old.mean, old.var) & ~_finite(mean, var)
-    is_sound = jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])
-    absorbed = (size > 0) & on_all_features(is_sound, stats.mean, stats.count)
+    absorbed = size > 0
+    if may_skip:
+        overflows = absorbed & _finite(old.mean, old.var) & ~_finite(mean, var)
+        is_sound = jnp.all(_finite(ghosts.mean, ghosts.var) & ~overflows[None])
+        absorbed &= on_all_features(is_sound, stats.mean, stats.count)
     mean, var = jnp.where(absorbed, mean, stats.mean), jnp.where(absorbed, var, stats.var)
     if pooled:
         count = stats.count + jnp.where(absorbed, size, 0).astype(stats.count.dtype)

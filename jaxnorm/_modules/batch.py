@@ -3,6 +3,7 @@
 The function takes one counter, and a module has up to three. Each mode picks its own.
 """
 
+from contextlib import nullcontext
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -14,9 +15,10 @@ from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import working_dtype
 from jaxnorm._backends.xla.values import nan_where
-from jaxnorm._core.checks import check_flag
+from jaxnorm._core.checks import Checker, check_flag
 from jaxnorm._core.meshes import on_all_features
 from jaxnorm._core.refusal import refuse_if
+from jaxnorm._core.routing import use_backend
 from jaxnorm._functional.batch_step import normalize_batch
 from jaxnorm._functional.stats import RunningStats, advance
 from jaxnorm._modules.options import Limit
@@ -138,23 +140,30 @@ def batch_norm(
     if stores and mode is Mode.AVERAGE and not finetune and store.starts_from_defaults():
         forgets = _refuse_to_forget(store, stats)
         scale = nan_where(forgets, jnp.ones(shape) if scale is None else scale)
-    y, new, absorbed = normalize_batch(
-        check,
-        layer.axis,
-        scale,
-        bias,
-        stats,
-        training=mode is not Mode.EVALUATE,
-        unbiased=layer.unbiased,
-        epsilon=layer.epsilon,
-        mask=mask,
-        skip=skip,
-        activation=layer.activation,
-        axis_name=None if store.initializing else layer.axis_name,
-        axis_index_groups=None if store.initializing else layer.axis_index_groups,
-        dtype=dtype,
-        **options,
-    )
+    is_measuring, left_out = tally is not None and mode is not Mode.EVALUATE, None
+    if is_measuring:
+        mask, left_out = _only_finite(check, mask)
+    with use_backend("xla") if is_measuring else nullcontext():  # no kernel masks single values
+        y, new, absorbed = normalize_batch(
+            check,
+            layer.axis,
+            scale,
+            bias,
+            stats,
+            training=mode is not Mode.EVALUATE,
+            unbiased=layer.unbiased,
+            may_skip=not is_measuring,
+            epsilon=layer.epsilon,
+            mask=mask,
+            skip=skip,
+            activation=layer.activation,
+            axis_name=None if store.initializing else layer.axis_name,
+            axis_index_groups=None if store.initializing else layer.axis_index_groups,
+            dtype=dtype,
+            **options,
+        )
+    if left_out is not None:  # so that later layers leave them out too
+        y = nan_where(left_out, y)
 
     if tally is not None and (stores or layer.frozen) and store.writable(ROLE):
         role = FROZEN if layer.frozen else UNBIASED if layer.unbiased else BIASED
@@ -170,6 +179,16 @@ def batch_norm(
         if "limits" in options and not finetune:
             store.write(STEPS, advance(_counter(store, STEPS), jnp.any(absorbed)))
     return y
+
+
+def _only_finite(check: Checker, mask: ArrayLike | None) -> tuple[Array, Array]:
+    """A mask that also leaves out what is not finite, and the values that it newly leaves out."""
+    is_finite = jnp.isfinite(check.x)
+    if mask is None:
+        return is_finite, ~is_finite
+    valid = check.mask(mask)
+    numbers = jnp.asarray(mask).reshape(valid.shape)  # traced ones have yet to be checked
+    return jnp.where(is_finite, numbers, jnp.zeros_like(numbers)), valid & ~is_finite
 
 
 def _refuse_to_forget(store: Store, stats: RunningStats) -> Array:

@@ -17,11 +17,12 @@ from jaxnorm._functional.rounding import Total, add
 from jaxnorm._functional.stats import bessel
 from jaxnorm._functional.update_moments import absorb
 from jaxnorm._modules.batch import AVERAGED, BIASED, FOREIGN, POOLED, ROLE, UNBIASED, UNCALLED
+from jaxnorm._modules.bridges import Path
 
 MOMENTS = ("mean", "var")
 
 # By each layer's path, its moments and, while the batches run, its tally.
-Layers = dict[tuple[Hashable, ...], dict[str, Array]]
+Layers = dict[Path, dict[str, Array]]
 
 
 def extra_names(pooled: bool) -> tuple[str, str]:
@@ -75,7 +76,7 @@ def recalibrated(
         print(file=sys.stderr)
     results = dict(zip(layers, sums, strict=True))
     _check_reach(results)
-    return {path: _finish(layers[path], sums, pooled) for path, sums in results.items()}
+    return {path: _finish(path, layers[path], sums, pooled) for path, sums in results.items()}
 
 
 def _start(moments: dict[str, Array], pooled: bool) -> dict[str, Array]:
@@ -106,11 +107,21 @@ def _accumulate(pooled: bool, sums: list[_Sums], states: list[dict[str, Array]])
     return list(map(one, sums, states))
 
 
-def _finish(old: dict[str, Array], sums: _Sums, pooled: bool) -> dict[str, Array]:
+def _name(path: Path) -> str:
+    return "/".join(map(str, path)) or "the model itself"
+
+
+def _finish(path: Path, old: dict[str, Array], sums: _Sums, pooled: bool) -> dict[str, Array]:
     def merge(before: Array, after: Array) -> Array:
         is_wider = jnp.iscomplexobj(after) or after.dtype.itemsize == 8
         dtype = after.dtype if is_wider else before.dtype
-        return jnp.where(sums.size.value > 0, after.astype(dtype), jnp.asarray(before, dtype))
+        after, is_reached = after.astype(dtype), sums.size.value > 0
+        if jnp.any(is_reached & ~jnp.isfinite(after)):
+            raise ValueError(
+                f"recalibrate: the statistics of {_name(path)} overflow {dtype}. Keep them in a "
+                "wider dtype, or leave out the batches whose values are so large."
+            )
+        return jnp.where(is_reached, after, jnp.asarray(before, dtype))
 
     var = sums.var.value * _correction(sums.size.value, sums.role, pooled)
     return {"mean": merge(old["mean"], sums.mean.value), "var": merge(old["var"], var)}
@@ -123,10 +134,10 @@ def hand_written(where: str) -> ValueError:
     )
 
 
-def _check_reach(results: dict[tuple[Hashable, ...], _Sums]) -> None:
+def _check_reach(results: dict[Path, _Sums]) -> None:
     def names_where(condition: Callable[[_Sums], Array]) -> str:
         paths = [path for path, sums in results.items() if jnp.any(condition(sums))]
-        return ", ".join("/".join(map(str, path)) or "the model itself" for path in paths)
+        return ", ".join(map(_name, paths))
 
     if names := names_where(lambda sums: (sums.role >= BIASED) & (sums.size.value == 0)):
         raise ValueError(

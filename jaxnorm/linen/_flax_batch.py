@@ -10,6 +10,7 @@ from flax import linen as nn
 
 from jaxnorm._modules.batch import FOREIGN, ROLE
 from jaxnorm._modules.bridges import converting, is_bridge_call
+from jaxnorm._modules.evaluation import FLAGS, evaluating
 from jaxnorm._modules.subclasses import written
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._intercept import our_call, proceed_with
@@ -24,14 +25,23 @@ def _is_call_of(cls: Any, context: Any) -> bool:
 
 @contextmanager
 def recalibrating(with_room: Callable[[Any], Any]) -> Iterator[None]:
-    """Flax's layers run as ours, and each `ToLinen` runs `with_room(model)` for its NNX model."""
+    """Flax's batch norms run as ours, and all other layers evaluate.
+
+    Each `ToLinen` runs `with_room(model)` for its NNX model.
+    """
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         if is_bridge_call(context):
             with converting(layer, with_room):
                 return method(*args, **kwargs)
-        if layer.scope is None or not layer.has_variable("batch_stats", ROLE):
+        if layer.scope is None:
+            return method(*args, **kwargs)
+        for flag in FLAGS:
+            if vars(layer).get(flag) is False:
+                object.__setattr__(layer, flag, True)  # a bound layer is this call's own
+        args, kwargs = evaluating(context.orig_method, args, kwargs)
+        if not layer.has_variable("batch_stats", ROLE):
             return method(*args, **kwargs)
         if _is_call_of(nn.BatchNorm, context):
             return proceed_with(lambda *_: our_call(nn.BatchNorm), method, args, kwargs, context)

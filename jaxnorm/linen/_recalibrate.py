@@ -30,10 +30,11 @@ def recalibrate(
 ) -> Any:
     """Recomputes the running statistics of every `BatchNorm` and `BatchRenorm` in a model.
 
-    Flax's own `BatchNorm` counts too. Each layer that is not frozen normalizes with its batch's
-    statistics meanwhile, whatever mode the model is called in. So call it in evaluation mode, which
-    keeps dropout off. A layer that these calls do not use keeps its statistics, with a warning.
-    Masks and `unbiased` apply. A batch that is not finite is skipped.
+    Flax's own `BatchNorm` counts too. Whatever mode the model is called in, each batch norm that is
+    not frozen normalizes with its batch's statistics, and the other layers evaluate: a field or an
+    argument called `deterministic` or `use_running_average` is true. A layer that these calls do
+    not use keeps its statistics, with a warning. Masks and `unbiased` apply. A value that is not
+    finite is left out, and the rest of its batch counts.
 
     Args:
         model: The model.

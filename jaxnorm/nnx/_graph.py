@@ -9,11 +9,11 @@ from flax import nnx
 from jaxnorm._modules.bridges import Path
 
 
-def surround(bridge: Any, around: Callable[..., Any]) -> None:
-    """Sends each call of a `ToNNX`, which must be a copy, to `around(call, *args, **kwargs)`."""
-    if "to_nnx__around" not in vars(bridge):
-        object.__setattr__(bridge, "__class__", _surrounded(bridge.__class__))
-    bridge.to_nnx__around = around  # under any other prefix, it would be taken for a variable
+def surround(layer: Any, around: Callable[..., Any]) -> None:
+    """Sends each call of `layer`, which must be a copy, to `around(call, *args, **kwargs)`."""
+    if "to_nnx__around" not in vars(layer):
+        object.__setattr__(layer, "__class__", _surrounded(layer.__class__))
+    layer.to_nnx__around = around  # under any other prefix, a `ToNNX` would take it for a variable
 
 
 @cache

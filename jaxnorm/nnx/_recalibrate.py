@@ -1,5 +1,6 @@
 """Recalibration of an NNX model."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from flax import nnx
 from flax.core.scope import union_filters
 
 from jaxnorm._modules.bridges import Path
+from jaxnorm._modules.evaluation import FLAGS, evaluating
 from jaxnorm._modules.recalibration import MOMENTS, Layers, extra_names, hand_written, recalibrated
 from jaxnorm.linen._flax_batch import recalibrating as recalibrating_linen
 from jaxnorm.nnx._freeze import has_moments, take_in
@@ -27,15 +29,24 @@ def with_room_for_tallies(model: Any, pooled: bool) -> Any:
 
 
 def _prepare(copy: Any) -> None:
-    """Reaches Flax's layers, and makes `batch_stats` mutable in each `ToNNX` even in evaluation."""
+    """Reaches Flax's batch norms, and makes all other layers evaluate."""
+    copy.eval()
     for _, layer in list(nnx.iter_modules(copy, graph=True)):
         if isinstance(layer, nnx.bridge.ToNNX):
             surround(layer, _call_storing)
-        else:
+        elif isinstance(layer, nnx.BatchNorm):
             take_in(layer)
+        elif callable(layer) and inspect.signature(layer).parameters.keys() & FLAGS:
+            surround(layer, _call_evaluating)  # an argument would override the attribute
+
+
+def _call_evaluating(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = evaluating(call, args, kwargs)
+    return call(*args, **kwargs)
 
 
 def _call_storing(call: Callable[..., Any], /, *args: Any, mutable: Any = None, **kw: Any) -> Any:
+    """Makes `batch_stats` mutable in a `ToNNX`, even in evaluation."""
     return call(*args, mutable=union_filters(mutable or False, "batch_stats"), **kw)
 
 
@@ -72,7 +83,7 @@ def recalibrate(
     behaviour and the options are those of `jaxnorm.linen.recalibrate`.
 
     Args:
-        model: The model. Put it in evaluation mode to keep dropout off.
+        model: The model, in any mode. A copy of it runs, after `eval()`.
         batches: Any iterable, read once. A tuple holds the positional arguments of one call.
         pooled: Whether to pool all values, rather than average the batches' statistics.
         progress: Whether to count the batches on standard error.

@@ -82,9 +82,9 @@ def test_a_feature_that_sits_out_a_batch(api):
     assert_moments(stats, [10, 10], [1, 1])
 
 
-def test_a_large_mean_and_a_bad_batch():
+def test_a_large_mean():
     values = np.asarray(draw(0, (50, 4, 1), mean=1000.0))
-    stats = recalibrate_layer("linen", "BatchNorm", [*values, column(1, 2, 3, np.inf)])
+    stats = recalibrate_layer("linen", "BatchNorm", values)
     assert_close(stats["mean"][0], values.mean(dtype="float64"))
     # Each batch's mean is rounded to float32, by up to 3e-5 of the spread.
     assert_close(stats["var"][0], values.var(dtype="float64"), 1e-4)
@@ -200,7 +200,11 @@ def test_linen_keeps_metadata_and_dtypes():
 
 
 def test_linen_varies_the_keys():
-    model = nn.Sequential([nn.Dropout(0.5, deterministic=False), linen.BatchNorm(True)])
+    class Sample(nn.Module):
+        def __call__(self, x):
+            return x + 2 * jax.random.normal(self.make_rng("dropout"), x.shape)
+
+    model = nn.Sequential([Sample(), linen.BatchNorm(True)])
     x = jnp.ones((1, 1))
     after = linen.recalibrate(model, model.init(KEY, x), [x] * 32, rngs={"dropout": KEY})
     assert after["batch_stats"]["layers_1"]["var"] > 0.5
@@ -233,7 +237,7 @@ def test_a_call_that_would_change_nothing_is_refused(api):
     with pytest.raises(ValueError, match="every batch norm is frozen"):
         recalibrate_layer(api, "BatchNorm", UNEQUAL, {"frozen": True})
     with pytest.raises(ValueError, match="always masked or not finite"):
-        recalibrate_layer(api, "BatchNorm", [column(1, np.inf)])
+        recalibrate_layer(api, "BatchNorm", [column(np.nan, np.inf)])
 
 
 def test_a_layer_that_is_not_called_or_is_hand_written():
@@ -255,3 +259,83 @@ def test_a_layer_that_is_not_called_or_is_hand_written():
         after = linen.recalibrate(Model(), variables, UNEQUAL, both=False)
     assert caught[0].filename == __file__
     assert_moments(after["batch_stats"]["BatchNorm_0"], [2], [8])
+
+
+DATA = np.asarray(draw(0, (3, 8, 4), mean=3.0))
+
+
+def assert_moments_of(stats, values):
+    values = np.asarray(values, np.float64).reshape(-1, 4)
+    assert_moments(stats, np.nanmean(values, 0), np.nanvar(values, 0))
+
+
+class NnxNoisy(nnx.Module):
+    """Every way to be random in training, and a layer whose training differs otherwise."""
+
+    def __init__(self):
+        self.rngs = rngs = nnx.Rngs(0)
+        self.dropout, self.running = nnx.Dropout(0.5, rngs=rngs), OURS["nnx"].RunningNorm(4)
+        self.attention = nnx.MultiHeadAttention(
+            1, 4, dropout_rate=0.5, deterministic=False, decode=False, rngs=rngs
+        )
+
+    def __call__(self, x, deterministic=False):
+        x = self.dropout(self.dropout(self.running(x)), deterministic=False)
+        keep = 1 if deterministic else jax.random.bernoulli(self.rngs.dropout(), 0.5, (len(x), 1))
+        return x + keep * self.attention(x)
+
+
+def test_nnx_measures_no_noise():
+    noisy, norm = NnxNoisy(), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(dropout, noisy, norm)
+    graphdef = nnx.graphdef(model)
+    OURS["nnx"].recalibrate(model, DATA)
+    assert nnx.graphdef(model) == graphdef and not dropout.deterministic
+    inputs = DATA + nnx.jit(lambda attention: attention(DATA, deterministic=True))(noisy.attention)
+    assert_moments_of(vars(norm), inputs)
+
+
+def test_linen_measures_no_noise():
+    class Depth(nn.Module):
+        @nn.compact
+        def __call__(self, x, deterministic):
+            keep = 1 if deterministic else jax.random.bernoulli(self.make_rng(), 0.5, (len(x), 1))
+            return x + keep * x
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.Dropout(0.5, deterministic=not train)(linen.RunningNorm(not train)(x))
+            x = nn.remat(Depth, static_argnums=2)()(x, not train)
+            x += nn.MultiHeadAttention(1, dropout_rate=0.5)(x, deterministic=not train)
+            return x, nn.BatchNorm(not train, name="norm")(x)
+
+    variables = jax.jit(lambda: Model().init(KEY, DATA[0], False))()
+    after = linen.recalibrate(Model(), variables, DATA, train=True, rngs={"params": KEY})
+    inputs = jax.jit(jax.vmap(lambda x: Model().apply(variables, x, False)[0]))(DATA)
+    assert_moments_of(after["batch_stats"]["norm"], inputs)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_the_finite_values_of_a_bad_batch_count(pooled, kernels):
+    values = DATA + np.array([0, 100, 100], "float32")[:, None, None]
+    values[1:, 0, 0] = np.nan
+    first, second = (OURS["nnx"].BatchNorm(4, bias_init=5.0, rngs=nnx.Rngs(0)) for _ in range(2))
+    batches = np.where(np.isnan(values), np.array([0, np.nan, np.inf])[:, None, None], values)
+    OURS["nnx"].recalibrate(nnx.Sequential(first, second), batches.astype("float32"), pooled=pooled)
+    if pooled:
+        assert_moments_of(vars(first), values)
+    else:
+        assert_moments(vars(first), np.nanmean(values, 1).mean(0), np.nanvar(values, 1).mean(0))
+    assert_close(second.mean[...], np.full(4, 5.0))  # nothing stood in for the bad values
+
+
+def test_statistics_that_overflow_are_refused():
+    layer = OURS["nnx"].BatchNorm(1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="overflow float32"):
+        OURS["nnx"].recalibrate(layer, [column(1, 3), column(1e30, -1e30)])
+    layer.var.set_value(jnp.ones(1, "float16"))
+    with pytest.raises(ValueError, match="overflow float16"):
+        OURS["nnx"].recalibrate(layer, [column(0, 1000)])
+    assert (layer.mean[...], layer.var[...]) == (0, 1)
