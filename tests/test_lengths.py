@@ -56,6 +56,22 @@ def test_l2_at_zero(rule, backend):
 
 
 @every_rule
+def test_l2_at_zero_in_float16(rule):
+    """Epsilon's slope would overflow. The other row keeps its own, though it is steep."""
+    x = jnp.array([[0, 0], [2**-10, 0]], "float16")
+    dy = jnp.array([[6e4, -2], [0, 3]], "float16")
+    layer = partial(jaxnorm.l2_normalize, epsilon_rule=rule)
+    expected = np.array([[0.0, 0], [1, 0]]), np.array([[6e4, -2], [0, 3072]])
+    assert_close(with_grads(layer, dy, x), expected, dtype="float16", floor=10)
+
+
+def test_a_constant_kernel_in_float16():
+    layer, dy = partial(jaxnorm.standardize_weights, epsilon_rule="max"), DY.astype("float16")
+    expected = np.zeros(X.shape), np.float64(dy) - np.float64(dy).mean(0)
+    assert_close(with_grads(layer, dy, jnp.ones_like(dy)), expected, dtype="float16")
+
+
+@every_rule
 @pytest.mark.pairwise(most=3)
 def test_l2_where_squares_overflow(rule, backend):
     layer = partial(jaxnorm.l2_normalize, epsilon_rule=rule)

@@ -63,9 +63,11 @@ def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
         count = math.prod(x.shape[axis] for axis in spec.reduced)
         factor = (max(count, 1) if isinstance(count, int) else jnp.asarray(count, wide)) ** -0.5
         inputs["scale"] = inputs.get("scale", jnp.ones((1,) * x.ndim, wide)) * factor
+    if 0 < (least := _least(spec, spec.epsilon)) < 1 / float(jnp.finfo(x.dtype).max):
+        x = inputs["x"] = _gentle_at_zero(spec, widen(x, wide), least)
     epsilon = rescaled(spec, factor)
     if isinstance(epsilon, float):
-        least = math.sqrt(epsilon) if spec.epsilon_rule == "inside" else epsilon
+        least = _least(spec, epsilon)
         if least**2 < FLUSH_MARGIN * float(jnp.finfo(wide).tiny):
             inputs["x"], epsilon = _near_one(spec, widen(x, wide), least)
     if isinstance(epsilon, float):
@@ -75,8 +77,24 @@ def _compute(plan: Plan, by_length: bool, arrays: Arrays) -> Array:
     return normalize(plan, inputs)["y"]
 
 
+def _least(spec: Spec, epsilon: float) -> float:
+    """The divisor at zero."""
+    return math.sqrt(epsilon) if spec.epsilon_rule == "inside" else epsilon
+
+
+def _gentle_at_zero(spec: Spec, x: Array, least: float) -> Array:
+    """`x`, such that a vector of zeros is divided by 1 in the derivative, and not by `least`.
+
+    That slope is only epsilon's doing, and it would overflow a gradient in float16.
+    """
+    fixed = lax.stop_gradient(x)
+    origin = jnp.max(fixed, spec.reduced, keepdims=True, initial=-math.inf) if spec.center else 0
+    is_zero = jnp.all(fixed == origin, spec.reduced, keepdims=True)
+    return jnp.where(is_zero, fixed + (x - fixed) * least, x)
+
+
 def _near_one(spec: Spec, x: Array, least: float) -> tuple[Array, Any]:
-    """`x` and epsilon, rescaled so that no square underflows. `least` is the divisor at zero.
+    """`x` and epsilon, rescaled so that no square underflows.
 
     It costs a pass, and is needed only where epsilon is too small to hide such squares.
     """
@@ -95,6 +113,8 @@ def l2_normalize(
     dtype: DTypeLike | None = None,
 ) -> Array:
     """Divides `x` by its Euclidean length `n`. Zero stays zero, and has a finite gradient.
+
+    If the dtype of `x` cannot hold the slope that epsilon gives at zero, the slope there is 1.
 
     Args:
         x: The input.
@@ -154,8 +174,15 @@ def weight_norm(
         assert jnp.allclose(jnp.linalg.norm(kernel, axis=0), jnp.array([1.0, 3.0]))
         ```
     """
+    return normalize_kernel(kernel, scale, axis, epsilon=epsilon)
+
+
+def normalize_kernel(
+    kernel: ArrayLike, scale: ArrayLike | None, axis: AxesLike, **options: Any
+) -> Array:
+    """Weight norm, for the function and the wrappers alike."""
     check = Checker("weight_norm", kernel, "kernel")
-    return _divide(check, kernel_axes(check, axis), scale, by_length=True, epsilon=epsilon)
+    return _divide(check, kernel_axes(check, axis), scale, by_length=True, **options)
 
 
 def standardize_weights(
@@ -186,6 +213,14 @@ def standardize_weights(
         assert jnp.allclose(kernel, jnp.array([[-1.0], [1.0]]))
         ```
     """
+    options = {"epsilon": epsilon, "epsilon_rule": epsilon_rule}
+    return standardize_kernel(kernel, scale, axis, fan_in, **options)
+
+
+def standardize_kernel(
+    kernel: ArrayLike, scale: ArrayLike | None, axis: AxesLike, fan_in: bool, **options: Any
+) -> Array:
+    """Weight standardization, for the function and the wrappers alike."""
     check = Checker("standardize_weights", kernel, "kernel")
     axes = kernel_axes(check, axis)
     if not axes[1]:
@@ -194,5 +229,4 @@ def standardize_weights(
             "would be zero. Name only the output features."
         )
     fan_in = check_flag(check.layer, "fan_in", fan_in)
-    options = {"epsilon": epsilon, "epsilon_rule": epsilon_rule}
     return _divide(check, axes, scale, by_length=fan_in, center=True, **options)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnorm._backends.spec import Arrays, Shape, working_dtype
 from jaxnorm._core.checks import AxesLike, Checker, check_integer
-from jaxnorm._functional.lengths import kernel_axes, standardize_weights, weight_norm
+from jaxnorm._functional.lengths import kernel_axes, normalize_kernel, standardize_kernel
 from jaxnorm._functional.spectral import Order, normalize_spectrally
 from jaxnorm._modules.store import feature_shape, output_dtype
 
@@ -42,20 +42,13 @@ def scale_shape(wrapper: Any, kernel: Array) -> Shape:
 
 def normalized(wrapper: Any, kernel: Array, scale: Array | None) -> Array:
     dtype = output_dtype(wrapper.dtype, kernel, scale)
-    kernel = _widened(kernel, dtype)
-    return weight_norm(kernel, scale, axis=_axes(wrapper), epsilon=wrapper.epsilon).astype(dtype)
+    return normalize_kernel(kernel, scale, _axes(wrapper), epsilon=wrapper.epsilon, dtype=dtype)
 
 
 def standardized(wrapper: Any, kernel: Array, scale: Array | None) -> Array:
-    dtype = output_dtype(wrapper.dtype, kernel, scale)
-    return standardize_weights(
-        _widened(kernel, dtype),
-        scale,
-        axis=_axes(wrapper),
-        epsilon=wrapper.epsilon,
-        epsilon_rule=wrapper.epsilon_rule,
-        fan_in=wrapper.fan_in,
-    ).astype(dtype)
+    options = {"epsilon": wrapper.epsilon, "epsilon_rule": wrapper.epsilon_rule}
+    options["dtype"] = output_dtype(wrapper.dtype, kernel, scale)
+    return standardize_kernel(kernel, scale, _axes(wrapper), wrapper.fan_in, **options)
 
 
 def has_spectrum(wrapper: Any, parameter: Array) -> bool:

@@ -203,3 +203,11 @@ def test_the_filter_picks_no_bias_by_its_layers_name_unless_flax_trained_it_so()
     assert_close(ours(x), np.full(2, 7))
     nnx.update(ours, nnx.state(flaxs))
     assert_close(ours(x), flaxs(x))
+
+
+def test_a_float16_kernel_of_zeros_has_a_finite_gradient():
+    rngs, zeros = nnx.Rngs(0), nnx.initializers.zeros
+    layer = nnx.Linear(16, 3, kernel_init=zeros, param_dtype=jnp.float16, rngs=rngs)
+    grads = nnx.jit(nnx.grad(lambda w: w(X).sum()))(jaxnorm.nnx.WeightNorm(layer, rngs=rngs))
+    expected = np.tile(np.float64(X).sum(0)[:, None], 3)
+    assert_close(grads["layer_instance"]["kernel"][...], expected, dtype="float16")
