@@ -438,3 +438,18 @@ def test_shards_of_the_features_skip_a_bad_batch_together(name):
     mapped = jax.jit(mapped)
     assert_close(mapped(state, x)[:3], jax.jit(update)(state, x)[:3])
     assert_close(mapped(state, x.at[2, 7].set(np.nan)), state, 0)
+
+
+def test_unchecked_shards_of_the_features_keep_one_count():
+    """They could be separate models too, so a NaN on one stops no other, and nothing is sent."""
+
+    def update(stats, x):
+        return jaxnorm.batch_norm(x, None, None, stats, training=True, momentum=0.0)[1]
+
+    x, specs = draw(0, (5, 8)), jaxnorm.RunningStats(P("i"), P("i"), P())
+    options = dict(in_specs=(specs, P(None, "i")), out_specs=specs, check_vma=False)
+    mapped = jax.shard_map(update, mesh=make_mesh(), **options)
+    stats, found = compile_and_run(mapped, jaxnorm.init_stats(8), x.at[2, 7].set(np.nan))
+    assert {int(shard.data) for shard in stats.count.addressable_shards} == {1}
+    assert_close(stats.mean, np.append(np.mean(np.float64(x), 0)[:6], [0, 0]))
+    assert found.keys() <= {"jaxnorm"}

@@ -97,3 +97,39 @@ def test_caffe2s_helper_has_names_of_its_own():
     assert (options["scale_init"], options["bias_init"]) == (0.5, 2.0)
     with pytest.raises(TypeError, match="only one"):
         porting.caffe2.batch_norm(8, init_scale=0.5, scale_init_value=2.0)
+
+
+@pytest.mark.parametrize("momentum", [9.9, np.array([-0.5], "float32")])
+def test_a_traced_momentum_out_of_range_raises_or_else_stores_nothing(momentum):
+    stats = jaxnorm.init_stats(1)
+
+    @jax.jit
+    def step(momentum):
+        return jaxnorm.batch_norm(3 * X, None, None, stats, training=True, momentum=momentum)[1]
+
+    with pytest.raises(Exception, match="must be between 0 and 1"):
+        jax.block_until_ready(step(momentum))
+    assert_close(jax.export.export(step)(momentum).call(momentum), stats, 0)  # which cannot raise
+    assert_close(step(0 * momentum + 0.5), (np.array([3.0]), np.array([5.0]), 1))
+
+
+def test_other_traced_options_out_of_range_give_nan():
+    def renorm(rmax=2, dmax=2):
+        stats = jaxnorm.init_stats(1)
+        return jaxnorm.batch_renorm(X, None, None, stats, training=True, rmax=rmax, dmax=dmax)[0]
+
+    @jax.jit
+    def outputs(value):
+        layer_norm = jaxnorm.layer_norm(X, axis=0, epsilon=value)
+        clipped = jaxnorm.standardize(X, MOMENTS, clip=value)
+        return renorm(rmax=1 + value), renorm(dmax=value), layer_norm, clipped
+
+    assert np.isnan(outputs(-0.5)).all() and np.isfinite(outputs(0.5)).all()
+    assert np.isfinite(outputs(-1e-7)[0]).all()  # a schedule may round to just below 1
+
+
+def test_a_traced_negative_variance_is_refused():
+    make = jax.jit(lambda var: jaxnorm.make_moments(1.0, var, 10))
+    with pytest.raises(Exception, match="var must be finite and not negative"):
+        jax.block_until_ready(make(-4.0))
+    assert make(4.0).var == 4

@@ -65,3 +65,40 @@ def test_an_averaged_state_trains_evaluates_and_folds():
     y, _ = jaxnorm.batch_norm(X, None, None, stats, training=False, epsilon=0)
     kernel, bias = jaxnorm.fold_batch_norm(np.eye(2), None, None, None, stats, epsilon=0)
     assert_close((y, X @ kernel + bias), (X - 5, X - 5))
+
+
+@pytest.mark.parametrize(("name", "kernel", "mean"), [("kernel", 2, 0), ("bias", 1, 2)])
+def test_a_fold_that_overflows_is_refused(name, kernel, mean):
+    stats = jaxnorm.RunningStats(np.full(1, mean, "float32"), np.zeros(1, "float32"), 0)
+    fold = partial(jaxnorm.fold_batch_norm, kernel_bias=None, scale=[120.0], bias=None, stats=stats)
+    for call in (fold, jax.jit(fold)):
+        with pytest.raises(Exception, match=f"folded {name} is not finite in float16"):
+            jax.block_until_ready(call(np.full((1, 1), kernel, "float16")))
+    gain = 120 / np.sqrt(1e-5)
+    expected = np.full((1, 1), kernel * gain), np.full(1, -mean * gain)
+    assert_close(fold(np.full((1, 1), kernel, "float32")), expected)
+
+
+@pytest.mark.parametrize(
+    ("kernel_shape", "out_axis", "gain_shape", "bias_shape", "stats_shape"),
+    [
+        ((6, 2, 3, 3), 0, (6, 1, 1, 1), (6, 1, 1), (6,)),
+        ((3, 3, 2, 6), -1, (6,), (6,), (1, 1, 1, 6)),
+        ((5, 5, 3, 2), (-2, -1), (3, 2), None, (6,)),
+    ],
+    ids=["equinox", "haiku", "keras"],
+)
+def test_folding_keeps_the_frameworks_shapes(
+    kernel_shape, out_axis, gain_shape, bias_shape, stats_shape
+):
+    kernel = np.float64(draw(0, kernel_shape))
+    before, scale, bias, mean, spread = np.float64(draw(1, (5, 6)))
+    scale_, bias_, *moments = (a.reshape(stats_shape) for a in (scale, bias, mean, spread**2))
+    arguments = before.reshape(bias_shape) if bias_shape else None, scale_, bias_
+    fold = partial(jaxnorm.fold_batch_norm, kernel, *arguments, jaxnorm.RunningStats(*moments, 0))
+    gain = scale / np.sqrt(spread**2 + 1e-5)
+    offset = ((before if bias_shape else 0) - mean) * gain + bias
+    expected = kernel * gain.reshape(gain_shape), offset.reshape(bias_shape or 6)
+    assert_close(fold(out_axis=out_axis), expected)
+    with pytest.raises(ValueError, match=r"pass out_axis=(0|3|\(-2, -1\))\."):
+        fold(out_axis=1)

@@ -50,18 +50,23 @@ def check_integer(layer: str, name: str, value: Any, low: int | None = None) -> 
 
 
 def check_scalar(layer: str, name: str, value: Any, low: float, high: float = math.inf) -> Any:
-    """A real scalar, as a float unless it is traced. A traced one's range cannot be checked."""
+    """A real scalar, as a float unless it is traced. A traced one is NaN if it is out of range."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     if not (
         value.shape == () and jnp.isrealobj(value) if is_array else isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{layer}: {name} is {value!r}, but must be a real scalar.")
     if isinstance(value, jax.core.Tracer):
-        return value
+        return spoil_unless_between(value, low, high)
     if not low <= float(value) <= high:
         expected = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{layer}: {name} is {value}, but must be {expected}.")
     return float(value)
+
+
+def spoil_unless_between(values: Any, low: float, high: float) -> Array:
+    """NaN for those out of range, by more than a schedule's rounding could explain."""
+    return nan_where((values < low * (1 - 1e-5)) | (values > high * (1 + 1e-5)), values)
 
 
 def check_constant(

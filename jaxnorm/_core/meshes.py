@@ -41,6 +41,16 @@ def on_all_features(flag: jax.Array, features: Any, count: jax.Array) -> jax.Arr
     return lax.pmin(flag.astype("int32"), axes) > 0 if axes else flag
 
 
+def may_hide_features(batch_axes: Collection[Any]) -> bool:
+    """Whether another mapped axis could split the features, unseen by `on_all_features`.
+
+    Under `pmap` and `check_vma=False`, nothing is marked as varying, not even the shard's index.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    others = (name for name in mesh.manual_axes if name not in batch_axes and mesh.shape[name] > 1)
+    return any(not varying_axes(lax.axis_index(name)) for name in others)
+
+
 def sharded_like(
     results: Any, function: Callable[..., T], *args: Any, free: Collection[int] = ()
 ) -> T:

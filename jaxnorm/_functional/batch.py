@@ -1,15 +1,26 @@
 """Batch norm and batch renorm, the schedule of renorm's limits, and folding either into weights."""
 
+import math
 from collections.abc import Hashable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._backends.spec import Activation, working_dtype
-from jaxnorm._core.checks import AxesLike, Checker, IndexGroups, check_constant, check_epsilon
+from jaxnorm._backends.spec import Activation, Axes, working_dtype
+from jaxnorm._backends.xla.values import nan_where
+from jaxnorm._core.checks import (
+    AxesLike,
+    Checker,
+    IndexGroups,
+    check_constant,
+    check_epsilon,
+    is_concrete,
+)
+from jaxnorm._core.refusal import refuse_if
 from jaxnorm._functional.batch_step import normalize_batch
-from jaxnorm._functional.stats import RunningStats, check_stats
+from jaxnorm._functional.stats import RunningStats, check_is_stats
 
 
 def batch_norm(
@@ -175,6 +186,9 @@ def fold_batch_norm(
 ) -> tuple[Array, Array]:
     """Merges batch norm or renorm, as evaluated, into the dense or convolution layer before it.
 
+    The arrays beside the kernel hold one value for each output feature. They may be flat, or have
+    more axes of size 1, as Equinox's and Haiku's do.
+
     Args:
         kernel: The weights of that layer.
         kernel_bias: Its bias, or `None`.
@@ -183,11 +197,16 @@ def fold_batch_norm(
         stats: The norm's running statistics.
         epsilon: The norm's epsilon.
         out_axis: The axes of `kernel` that count output features. That is -1 for Flax's `Dense`,
-            `Conv` (grouped too) and `ConvTranspose`, and -2 with `transpose_kernel=True`.
+            `Conv` (grouped too) and `ConvTranspose`, and -2 with `transpose_kernel=True`. It is 0
+            for Equinox's layers, and `(-2, -1)` for a depthwise kernel of Keras.
 
     Returns:
-        The kernel and the bias of one layer that computes both. Each keeps its dtype; a new bias
-        has the kernel's.
+        The kernel and the bias of one layer that computes both. Each keeps its shape and its
+        dtype. A new bias has the kernel's dtype, and is flat if the statistics are.
+
+    Raises:
+        ValueError: If a result is not finite in its dtype. Under `jit`, only a dtype of small
+            range such as float16 is checked.
 
     Example:
         ```python
@@ -201,19 +220,52 @@ def fold_batch_norm(
     """
     check = Checker("fold_batch_norm", kernel, name="kernel")
     kernel, features = check.x, check.axes("out_axis", out_axis)
-    stats = check_stats(check, stats, features, "out_axis")
-    wide = working_dtype(kernel.dtype, stats.var.dtype)
+    check_is_stats(check.layer, stats)
+    mean, var = check.floats("stats.mean", stats.mean), check.floats("stats.var", stats.var)
+    wide = working_dtype(kernel.dtype, var.dtype)
 
-    def optional(name: str, value: ArrayLike | None, default: float) -> Array | float:
-        if value is None:
-            return default
-        return check.per_feature(name, value, features, "out_axis").astype(wide)
+    def per_output(name: str, value: ArrayLike | None, default: float = 0.0) -> Array | float:
+        return default if value is None else _per_output(check, name, value, features).astype(wide)
 
     epsilon = check_epsilon(check.layer, epsilon)
-    gain = optional("scale", scale, 1.0) * lax.rsqrt(stats.var.astype(wide) + epsilon)
-    centred = optional("kernel_bias", kernel_bias, 0.0) - stats.mean.astype(wide)
-    offset = centred * gain + optional("bias", bias, 0.0)
+    gain = lax.rsqrt(per_output("stats.var", var) + epsilon) * per_output("scale", scale, 1.0)
+    centred = per_output("kernel_bias", kernel_bias) - per_output("stats.mean", mean)
+    offset = centred * gain + per_output("bias", bias)
     others = [axis for axis in range(kernel.ndim) if axis not in features]
-    folded = kernel.astype(wide) * jnp.expand_dims(gain, others)
-    offset_like = kernel if kernel_bias is None else check.floats("kernel_bias", kernel_bias)
-    return folded.astype(kernel.dtype), offset.astype(offset_like.dtype)
+    folded = _narrowed("kernel", kernel.astype(wide) * jnp.expand_dims(gain, others), kernel.dtype)
+    if kernel_bias is None:
+        return folded, _narrowed("bias", offset.ravel() if mean.ndim == 1 else offset, kernel.dtype)
+    kernel_bias = check.floats("kernel_bias", kernel_bias)
+    return folded, _narrowed("bias", offset.reshape(kernel_bias.shape), kernel_bias.dtype)
+
+
+def _per_output(check: Checker, name: str, value: ArrayLike, features: Axes) -> Array:
+    """In the shape of the kernel's `features`. It may come flat, or with more axes of size 1."""
+    array, shape = check.array(name, value), check.x.shape
+    expected = tuple(shape[axis] for axis in features)
+    sizes = [n for n in array.shape if n != 1]
+    if sizes in ([n for n in expected if n != 1], [math.prod(expected)]):
+        return check.per_feature(name, array.reshape(expected), features)
+    fix = "Name the axes of its output features in out_axis."
+    if fits := [axis for axis, n in enumerate(shape) if n == array.size]:
+        fix = f"If its output features are on axis {fits[0]}, pass out_axis={fits[0]}."
+    elif math.prod(shape[-2:]) == array.size:
+        fix = "If it is a depthwise kernel, pass out_axis=(-2, -1)."
+    raise check.error(
+        f"{name} has shape {array.shape}, but a kernel of shape {shape} has output features of "
+        f"shape {expected} on the axes {features}. {fix}"
+    )
+
+
+def _narrowed(name: str, values: Array, dtype: Any) -> Array:
+    """`values` in `dtype`, or an error if they do not fit."""
+    # Under jit the check costs a callback, so it is made only where the cast loses range.
+    if not is_concrete(values) and jnp.finfo(dtype).nexp >= jnp.finfo(values.dtype).nexp:
+        return values.astype(dtype)
+    message = (
+        f"fold_batch_norm: the folded {name} is not finite in {dtype}. Convert the kernel and its "
+        "bias to a wider dtype, or keep the norm. If that is not the cause, look for a NaN in the "
+        "arguments, or a variance plus epsilon that is not positive."
+    )
+    fits = jnp.all(jnp.abs(values) <= float(jnp.finfo(dtype).max))
+    return nan_where(refuse_if(~fits, message), values).astype(dtype)

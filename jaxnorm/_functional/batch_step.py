@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxnorm._backends.operations import APPLY
 from jaxnorm._backends.spec import Arrays, Axes, Spec, working_dtype
-from jaxnorm._backends.xla.values import clean_overflow, widen
+from jaxnorm._backends.xla.values import clean_overflow, nan_where, widen
 from jaxnorm._core.checks import (
     AxesLike,
     Checker,
@@ -22,13 +22,15 @@ from jaxnorm._core.checks import (
     is_concrete,
     is_no_mask,
     is_unchecked,
+    spoil_unless_between,
     spoil_unless_mask,
 )
-from jaxnorm._core.meshes import sharded_like
+from jaxnorm._core.meshes import may_hide_features, sharded_like
 from jaxnorm._core.moments import Moments
 from jaxnorm._core.normalize import normalize
 from jaxnorm._core.plan import Plan
 from jaxnorm._core.primitive import INLINE
+from jaxnorm._core.refusal import refuse_if
 from jaxnorm._functional.inputs import plan_call, split_axis, spread
 from jaxnorm._functional.stats import RunningStats, absorb, check_average, check_stats
 
@@ -75,6 +77,11 @@ def normalize_batch(
     if limits is not None:
         bounds["rmax"] = check_scalar(layer, "rmax", limits[0], low=1)
         bounds["dmax"] = check_scalar(layer, "dmax", limits[1], low=0)
+    if training and not is_concrete(bounds):  # the correction itself would ignore a NaN
+        scale = parameters.get("scale", jnp.ones(state.var.shape))
+        parameters["scale"] = nan_where(
+            jnp.isnan(bounds["rmax"]) | jnp.isnan(bounds["dmax"]), scale
+        )
     with jax.named_scope(layer):
         if not training:
             evaluate = partial(_evaluate, plan.spec)
@@ -92,7 +99,7 @@ def normalize_batch(
 def _checked_momentum(check: Checker, value: Any, features: Axes) -> Any:
     """A scalar, or an array of the features' shape."""
     if not isinstance(value, list | tuple) and not getattr(value, "shape", ()):
-        return check_scalar(check.layer, "momentum", value, 0, 1)
+        return _unless_spoiled(check.layer, check_scalar(check.layer, "momentum", value, 0, 1))
     momentum, shape = check.array("momentum", value), tuple(check.x.shape[i] for i in features)
     sizes = zip(momentum.shape[::-1], shape[::-1], strict=False)
     if momentum.ndim > len(shape) or any(m not in (1, n) for m, n in sizes):
@@ -105,7 +112,18 @@ def _checked_momentum(check: Checker, value: Any, features: Axes) -> Any:
             for extreme in (jnp.min, jnp.max):
                 bound = extreme(jnp.asarray(value), initial=int(extreme is jnp.min))
                 check_scalar(check.layer, "momentum", bound, 0, 1)
-    return jnp.broadcast_to(momentum.astype(working_dtype(check.x.dtype)).real, shape)
+    momentum = jnp.broadcast_to(momentum.astype(working_dtype(check.x.dtype)).real, shape)
+    if is_concrete(value):
+        return momentum
+    return _unless_spoiled(check.layer, spoil_unless_between(momentum, 0, 1))
+
+
+def _unless_spoiled(layer: str, momentum: Any) -> Any:
+    """Raises if a traced momentum is NaN. Where nothing can raise, that NaN stops the update."""
+    if is_concrete(momentum):
+        return momentum
+    message = f"{layer}: momentum must be between 0 and 1, but its traced value is not."
+    return nan_where(refuse_if(jnp.isnan(momentum).any(), message), momentum)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -146,6 +164,7 @@ def _train(
     moments = lax.stop_gradient(Moments(plan.size(large, outputs), outputs["mean"], outputs["var"]))
     ghosts = jax.tree.map(lambda array: array.reshape(array.shape[0], *features_shape), moments)
     options = {"unbiased": unbiased, "pooled": pooled, "may_skip": may_skip, "uneven": uneven}
+    options["unseen"] = may_hide_features(plan.sync.axis_name if plan.sync else ())
     stats, absorbed = absorb(plan.route.layer, stats, ghosts, rate, **options)
     return outputs["y"].reshape(x.shape), stats, absorbed
 

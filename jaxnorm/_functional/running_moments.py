@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._backends.spec import Shape, working_dtype
+from jaxnorm._backends.xla.values import nan_where
 from jaxnorm._core.checks import (
     Checker,
     check_array,
@@ -20,6 +21,7 @@ from jaxnorm._core.checks import (
     is_concrete,
     without_wrapping,
 )
+from jaxnorm._core.refusal import refuse_if
 
 _NOT_A_SHAPE = "Give init_moments a floating-point example, such as jnp.zeros(3), not a shape."
 
@@ -157,11 +159,14 @@ def _value_and_remainder(name: str, leaf: Any, low: float, dtype: Any) -> tuple[
         )
     if dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(np.float64 if exact.itemsize == 8 else np.float32)
+    expected = "finite" if low else "finite and not negative"
     if not is_concrete(leaf):
-        return exact.astype(dtype), jnp.zeros(exact.shape, dtype)
+        value = exact.astype(dtype)
+        is_wrong = ~jnp.all((value >= low) & jnp.isfinite(value))
+        is_wrong = refuse_if(is_wrong, f"make_moments: {name} must be {expected}, but is not.")
+        return nan_where(is_wrong, value), jnp.zeros(exact.shape, dtype)
     exact = exact.astype(np.float64)
     if not np.all((exact >= low) & (np.abs(exact) <= np.finfo(dtype).max)):
-        expected = "finite" if low else "finite and not negative"
         raise ValueError(f"make_moments: {name} is {exact}, but must be {expected}.")
     value = exact.astype(dtype)
     return jnp.array(value), jnp.array((exact - value).astype(dtype))

@@ -54,15 +54,19 @@ def init_stats(shape: int | Sequence[int], dtype: DTypeLike = float) -> RunningS
     return RunningStats(mean, jnp.ones_like(mean), jnp.zeros((), jnp.int32))
 
 
-def check_stats(check: Checker, stats: Any, features: Axes, option: str = "axis") -> RunningStats:
-    """`stats`, holding JAX arrays."""
+def check_is_stats(layer: str, stats: Any) -> None:
     if not isinstance(stats, RunningStats):
         raise TypeError(
-            f"{check.layer}: stats is a {type(stats).__name__}, but must be a RunningStats. "
+            f"{layer}: stats is a {type(stats).__name__}, but must be a RunningStats. "
             "Make one with init_stats(shape) or RunningStats(mean, var, count)."
         )
+
+
+def check_stats(check: Checker, stats: Any, features: Axes) -> RunningStats:
+    """`stats`, holding JAX arrays."""
+    check_is_stats(check.layer, stats)
     mean, var = (
-        check.per_feature(name, check.floats(name, value), features, option)
+        check.per_feature(name, check.floats(name, value), features)
         for name, value in (("stats.mean", stats.mean), ("stats.var", stats.var))
     )
     count = check.array("stats.count", stats.count)
@@ -157,6 +161,7 @@ def absorb(
     pooled: bool,
     may_skip: bool,
     uneven: bool,
+    unseen: bool,
 ) -> tuple[RunningStats, Array]:
     """Absorbs one batch, unless it is empty or the result would not be finite.
 
@@ -170,9 +175,10 @@ def absorb(
             features' shape, and counts values rather than batches.
         may_skip: If false, a result that is not finite is stored too, for the caller to find.
         uneven: Whether some features might have values and others none.
+        unseen: Whether other shards might hold other features, without our knowing.
 
     Returns:
-        The state afterwards, and where the batch was absorbed, in the shape of the count.
+        The state afterwards, and where the batch counts, in the shape of the count.
     """
 
     def widen(array: Array) -> Array:
@@ -195,7 +201,11 @@ def absorb(
     if pooled:
         count = stats.count + jnp.where(absorbed, size, 0).astype(stats.count.dtype)
         return lax.stop_gradient(RunningStats(mean, var, count)), absorbed
-    if stats.count.shape == ():
+    if stats.count.shape == () and unseen and rate is not None:
+        # Those shards could as well be other models, so no vote is taken. They agree on the count
+        # because it ignores the values, which is harmless where it is not their weight.
+        absorbed = jnp.any(size > 0) | uneven
+    elif stats.count.shape == ():
         if uneven and rate is None:
             refuse = partial(_refuse_uneven, layer)
             jax.debug.callback(refuse, jnp.any(absorbed) & ~jnp.all(absorbed))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._backends.spec import promoted, working_dtype
-from jaxnorm._core.checks import Checker
+from jaxnorm._core.checks import Checker, check_scalar
 from jaxnorm._functional.batch import batch_norm
 from jaxnorm._functional.general import normalize_axes
 from jaxnorm._functional.rounding import next_toward
@@ -57,9 +57,15 @@ def _check_width(stored: Array, x: Array) -> None:
         )
 
 
-def _normalize(layer: Any, x: Array, stats: RunningStats, *, training: bool) -> Any:
+def _normalize(
+    layer: Any, x: Array, stats: RunningStats, *, training: bool, share: Array | None = None
+) -> Any:
+    """`share` divides the statistics, in its own dtype, since the quotient may overflow theirs."""
     scale, bias = (layer.weight, layer.bias) if layer.channelwise_affine else (None, None)
     sources = [a for a in (x, scale, bias, None if training else stats.mean) if a is not None]
+    if share is not None:
+        mean, var = (a.astype(share.dtype) / share for a in (stats.mean, stats.var))
+        stats = stats._replace(mean=mean, var=var)
     options = {"momentum": layer.momentum, "epsilon": layer.eps, "axis_name": layer.axis_name}
     return batch_norm(
         x, scale, bias, stats, training=training, axis=0, dtype=promoted(*sources), **options
@@ -72,12 +78,14 @@ def _with_batch_statistics(layer: Any, x: Array, state: Any, training: bool) -> 
     if not training:
         steps = count.astype(working_dtype(mean.dtype))
         share = jnp.where(count == 0, 1, 1 - layer.momentum**steps)
-        mean, var = ((a.astype(share.dtype) / share).astype(a.dtype) for a in (mean, var))
-        return _normalize(layer, x, RunningStats(mean, var, count), training=False)[0], state
+        stats = RunningStats(mean, var, count)
+        return _normalize(layer, x, stats, training=False, share=share)[0], state
     _check_width(mean, x)
-    y, new = _normalize(layer, x, RunningStats(mean, var, count), training=True)
+    # The correction needs the batches that these very features absorbed, so each has a count.
+    counts = jnp.full(mean.shape, count)
+    y, new = _normalize(layer, x, RunningStats(mean, var, counts), training=True)
     # Equinox's counter is weakly typed, and its state refuses one that is not.
-    state = state.set(layer.batch_counter, jnp.where(new.count > count, count + 1, count))
+    state = state.set(layer.batch_counter, jnp.where(jnp.any(new.count > count), count + 1, count))
     return y, state.set(layer.batch_state_index, (new.mean, new.var))
 
 
@@ -101,7 +109,7 @@ def _with_running_statistics(layer: Any, x: Array, state: Any, training: bool) -
     )
     measured = by_batch({"x": x}, with_statistics=True)
     batch = [measured[name].reshape(-1) for name in ("mean", "var")]
-    rate = jnp.where(is_first, 1, 1 - layer.momentum)
+    rate = jnp.where(is_first, 1, 1 - check_scalar("BatchNorm", "momentum", layer.momentum, 0, 1))
     mean, var = (blend(a.astype(b.dtype), b, rate) for a, b in zip(old, batch, strict=True))
     weight, bias = (layer.weight, layer.bias) if layer.channelwise_affine else (1, 0)
     gain = lax.rsqrt(var + layer.eps) * jnp.asarray(weight, var.dtype)

@@ -173,3 +173,19 @@ def test_a_wrong_shape_names_the_layer():
 def test_complex_weights_and_weights_that_broadcast(make, weight):
     layer, x = eqx.tree_at(lambda layer: layer.weight, make(4), weight), jnp.arange(4.0)
     assert_close(ours.patch(layer)(x), layer(x))
+
+
+def test_corrected_statistics_do_not_overflow_float16():
+    layer, state = eqx.nn.make_with_state(jaxnorm.equinox.BatchNorm)(
+        1, "batch", mode="batch", dtype=jnp.float16
+    )
+    x = jnp.array([[-400], [400]], "float16")
+    _, state = jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
+    assert_close(layer(x[1], state, inference=True)[0], np.ones(1), dtype="float16")
+
+
+def test_a_momentum_out_of_range_is_refused():
+    make = eqx.nn.make_with_state(jaxnorm.equinox.BatchNorm)
+    layer, state = make(1, "batch", mode="ema", momentum=9.9)
+    with pytest.raises(ValueError, match=r"momentum is 9\.9"):
+        jax.vmap(layer, (0, None), (0, None), axis_name="batch")(jnp.ones((2, 1)), state)
