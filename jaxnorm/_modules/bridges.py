@@ -16,11 +16,14 @@ def loaded_nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
+def is_bridge(layer: Any) -> bool:
+    nnx = loaded_nnx()
+    return nnx is not None and isinstance(layer, nnx.bridge.ToLinen | nnx.bridge.ToNNX)
+
+
 def is_bridge_call(context: Any) -> bool:
     """Whether a linen interceptor is at the call of a `ToLinen`."""
-    nnx = loaded_nnx()
-    is_bridge = nnx is not None and isinstance(context.module, nnx.bridge.ToLinen)
-    return is_bridge and context.method_name == "__call__"
+    return is_bridge(context.module) and context.method_name == "__call__"
 
 
 @contextmanager

@@ -11,10 +11,11 @@ from jaxnorm._backends.spec import Arrays, Shape, working_dtype
 from jaxnorm._core.checks import AxesLike, Checker, check_integer
 from jaxnorm._functional.lengths import kernel_axes, normalize_kernel, standardize_kernel
 from jaxnorm._functional.spectral import Order, normalize_spectrally
+from jaxnorm._modules.kernel_axes import is_auto
 from jaxnorm._modules.store import feature_shape, output_dtype
 
 
-def _axes(wrapper: Any) -> AxesLike:
+def given_axes(wrapper: Any) -> AxesLike:
     return () if wrapper.feature_axes is None else wrapper.feature_axes
 
 
@@ -36,19 +37,29 @@ def refuse_to_do_nothing(wrapper: Any, paths: Iterable[Any]) -> NoReturn:
     )
 
 
-def scale_shape(wrapper: Any, kernel: Array) -> Shape:
-    return feature_shape(wrapper, kernel, _axes(wrapper), "feature_axes")
+def scale_shape(wrapper: Any, kernel: Array, axes: AxesLike) -> Shape:
+    return feature_shape(wrapper, kernel, axes, "feature_axes")
 
 
-def normalized(wrapper: Any, kernel: Array, scale: Array | None) -> Array:
+def check_scale(wrapper: Any, kernel: Array, axes: AxesLike, scale: Array) -> None:
+    """For a stored scale, which may have been trained with other axes than the layer tells."""
+    if is_auto(wrapper) and scale.shape != (shape := scale_shape(wrapper, kernel, axes)):
+        raise ValueError(
+            f"{type(wrapper).__name__}: a scale has shape {scale.shape}, but its kernel of shape "
+            f"{kernel.shape} has output features of shape {shape}. If it was trained with the last "
+            "axis for the features, as was the default before jaxnorm 0.5.0, pass feature_axes=-1."
+        )
+
+
+def normalized(wrapper: Any, kernel: Array, axes: AxesLike, scale: Array | None) -> Array:
     dtype = output_dtype(wrapper.dtype, kernel, scale)
-    return normalize_kernel(kernel, scale, _axes(wrapper), epsilon=wrapper.epsilon, dtype=dtype)
+    return normalize_kernel(kernel, scale, axes, epsilon=wrapper.epsilon, dtype=dtype)
 
 
-def standardized(wrapper: Any, kernel: Array, scale: Array | None) -> Array:
+def standardized(wrapper: Any, kernel: Array, axes: AxesLike, scale: Array | None) -> Array:
     options = {"epsilon": wrapper.epsilon, "epsilon_rule": wrapper.epsilon_rule}
     options["dtype"] = output_dtype(wrapper.dtype, kernel, scale)
-    return standardize_kernel(kernel, scale, _axes(wrapper), wrapper.fan_in, **options)
+    return standardize_kernel(kernel, scale, axes, wrapper.fan_in, **options)
 
 
 def has_spectrum(wrapper: Any, parameter: Array) -> bool:
@@ -67,10 +78,29 @@ def has_spectrum(wrapper: Any, parameter: Array) -> bool:
     return True
 
 
-def vector_shapes(wrapper: Any, kernel: Array) -> dict[str, Shape]:
-    """Of the vectors that `SpectralNorm` stores. As in Flax, each is one row."""
-    outputs = math.prod(scale_shape(wrapper, kernel))
-    return {"u": (1, outputs)} | ({"v": (1, kernel.size // outputs)} if wrapper.order else {})
+def vector_shapes(wrapper: Any, kernel: Array, axes: AxesLike) -> dict[str, Shape]:
+    """Of the vectors that `SpectralNorm` stores. As in Flax, each is one row.
+
+    But where a layer tells other features than the last axis, `u` has the kernel's rank and size 1
+    on the other axes. That sets it apart from a `u` of Flax's, which goes on meaning the last axis.
+    """
+    features = Checker(type(wrapper).__name__, kernel, "kernel").axes("feature_axes", axes)
+    outputs = math.prod(kernel.shape[axis] for axis in features)
+    u: Shape = (1, outputs)
+    if is_auto(wrapper) and features != (kernel.ndim - 1,):
+        u = tuple(n if axis in features else 1 for axis, n in enumerate(kernel.shape))
+    return {"u": u} | ({"v": (1, kernel.size // outputs)} if wrapper.order else {})
+
+
+def spectral_axes(wrapper: Any, kernel: Array, u: Array) -> AxesLike:
+    """The output features that a stored `u` stands for."""
+    if not is_auto(wrapper):
+        return given_axes(wrapper)
+    sizes = list(zip(u.shape, kernel.shape, strict=False))
+    lies_along_kernel = u.ndim == kernel.ndim and all(m in (1, n) for m, n in sizes)
+    if u.shape == (1, kernel.shape[-1]) or not lies_along_kernel:
+        return -1
+    return tuple(axis for axis, (m, n) in enumerate(sizes) if m == n)
 
 
 def spectrally_normalized(
@@ -79,13 +109,14 @@ def spectrally_normalized(
     """The kernel, and the next vectors and `sigma`. Flax iterates always, PyTorch to `update`."""
     dtype = output_dtype(wrapper.dtype, kernel, vectors["u"])
     check = Checker(type(wrapper).__name__, _widened(kernel, dtype), "kernel")
-    for name, shape in vector_shapes(wrapper, kernel).items():
+    axes = spectral_axes(wrapper, kernel, vectors["u"])
+    for name, shape in vector_shapes(wrapper, kernel, axes).items():
         if vectors[name].shape != shape:
             raise check.error(
                 f"{name} has shape {vectors[name].shape}, but a kernel of shape {kernel.shape} "
                 f"with feature_axes={wrapper.feature_axes} needs {shape}."
             )
-    u, axes = vectors["u"].reshape(scale_shape(wrapper, kernel)), _axes(wrapper)
+    u = vectors["u"].reshape(scale_shape(wrapper, kernel, axes))
     if wrapper.order is None:
         new = normalize_spectrally(check, u, axes, wrapper.n_steps, wrapper.epsilon, "inside")
     else:

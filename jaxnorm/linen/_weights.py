@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import field
+from functools import cache
 from typing import Any
 
 import jax
@@ -14,10 +15,14 @@ from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.lengths import l2_normalize
 from jaxnorm._functional.spectral import Order
 from jaxnorm._modules import weights
+from jaxnorm._modules.bridges import is_bridge
+from jaxnorm._modules.kernel_axes import FeatureAxes, is_auto, output_axes
 from jaxnorm._modules.subclasses import check_fields
+from jaxnorm.linen._owners import candidates, find_owners
 
 # From a parameter's path, such as "Dense_0/kernel", and its value to the value that the layer sees.
 Change = Callable[[str, Array], Array]
+FindAxes = Callable[[str, Array], AxesLike]  # from the same to the output features
 
 
 def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init: bool) -> Any:
@@ -44,6 +49,24 @@ def _call_changed(wrapper: Any, change: Change, args: Any, kwargs: Any, *, init:
     return result
 
 
+def _axes_finder(wrapper: Any, args: Any, kwargs: Any) -> FindAxes:
+    """For one call with these arguments, which it traces once more if it has to."""
+    layer = wrapper.layer_instance
+    owners = cache(lambda: find_owners(layer, args, kwargs))
+
+    def find(path: str, kernel: Array) -> AxesLike:
+        if not is_auto(wrapper):
+            return weights.given_axes(wrapper)
+        inner = path.removeprefix(f"{layer.name}/").removesuffix("/value")
+        if inner.rpartition("/")[2] != "kernel":
+            return -1
+        is_own = layer.has_variable("params", inner) and not is_bridge(layer)
+        layers = [layer] if is_own else candidates(owners(), inner, kernel.shape)
+        return output_axes(wrapper, path, kernel.ndim, layers)
+
+    return find
+
+
 def _name(wrapper: Any, collection: str, path: str, suffix: str) -> str:
     """Of the wrapper's variable for a parameter, whether or not that is boxed as it once was.
 
@@ -62,7 +85,7 @@ def _picks(words: Iterable[str], path: str, parameter: Array) -> bool:
     return any(word in places.get(word, path) for word in words)
 
 
-def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Array]) -> Change:
+def _with_scale(wrapper: Any, formula: Callable[..., Array], find_axes: FindAxes) -> Change:
     """Applies `formula` to the parameters that the filter picks, each with its own scale."""
     words = wrapper.variable_filter
     words = [words] if isinstance(words, str) else words
@@ -74,11 +97,14 @@ def _with_scale(wrapper: Any, formula: Callable[[Any, Array, Array | None], Arra
             is_flaxs = any(word in path for word in words) and wrapper.has_variable("params", name)
             if not is_flaxs:
                 return kernel
-        scale = None
+        axes, scale = find_axes(path, kernel), None
         if wrapper.use_scale:
-            shape = weights.scale_shape(wrapper, kernel)
+            if wrapper.has_variable("params", name):
+                stored = nn.unbox(wrapper.get_variable("params", name))
+                weights.check_scale(wrapper, kernel, axes, stored)
+            shape = weights.scale_shape(wrapper, kernel, axes)
             scale = wrapper.param(name, wrapper.scale_init, shape, wrapper.param_dtype)
-        return formula(wrapper, kernel, scale)
+        return formula(wrapper, kernel, axes, scale)
 
     return change
 
@@ -94,7 +120,7 @@ class WeightNorm(nn.WeightNorm):
     @nn.compact
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the wrapped layer with these arguments."""
-        change = _with_scale(self, weights.normalized)
+        change = _with_scale(self, weights.normalized, _axes_finder(self, args, kwargs))
         return _call_changed(self, change, args, kwargs, init=self.is_initializing())
 
 
@@ -106,12 +132,14 @@ class SpectralNorm(nn.SpectralNorm):
 
     Attributes:
         feature_axes: The axis or axes of a kernel's output features. All others are read as one.
+            By default each kernel's layer tells them, as for `WeightStandardization`. Variables
+            from Flax's wrapper keep the last axis, which they were trained with.
         order: For a layer ported from PyTorch, whose porter sets it. The wrapper then stores the
             other singular vector `v` too, and iterates only when it updates them: `"vu"` renews `v`
             first, and `"uv"` renews `u` first.
     """
 
-    feature_axes: AxesLike = field(default=-1, kw_only=True)
+    feature_axes: FeatureAxes = field(default="auto", kw_only=True)
     order: Order | None = field(default=None, kw_only=True)
 
     @nn.compact
@@ -126,6 +154,7 @@ class SpectralNorm(nn.SpectralNorm):
         check_fields(self)
         update = check_flag(type(self).__name__, "update_stats", update_stats)
         collection, dtype = self.collection_name, self.param_dtype
+        find_axes = _axes_finder(self, args, kwargs)
 
         def change(path: str, kernel: Array) -> Array:
             if not weights.has_spectrum(self, kernel):
@@ -138,7 +167,9 @@ class SpectralNorm(nn.SpectralNorm):
                 start = jax.random.normal(self.make_rng("params"), shape, dtype)
                 return l2_normalize(start) if self.order else start
 
-            shapes = weights.vector_shapes(self, kernel)
+            u = nn.unbox(self.get_variable(collection, _name(self, collection, path, "u")))
+            axes = find_axes(path, kernel) if u is None else weights.spectral_axes(self, kernel, u)
+            shapes = weights.vector_shapes(self, kernel, axes)
             stored = {name: variable(name, random_start, shape) for name, shape in shapes.items()}
             vectors = {name: vector.value for name, vector in stored.items()}
             stored["sigma"] = variable("sigma", jnp.ones, (), dtype)
@@ -164,7 +195,8 @@ class WeightStandardization(nn.Module):
         param_dtype: The dtype of the scales.
         use_scale: Whether each kernel gets a learned scale for each output feature.
         scale_init: The scales' initializer.
-        feature_axes: The axis or axes of a kernel's output features.
+        feature_axes: The axis or axes of a kernel's output features. By default each kernel's
+            layer tells them, if it is one of Flax's, and otherwise they are the last axis.
         variable_filter: A parameter is standardized if its path contains one of these strings.
             `"kernel"` and `"bias"` must be in its own name.
 
@@ -187,7 +219,7 @@ class WeightStandardization(nn.Module):
     param_dtype: Any = jnp.float32
     use_scale: bool = False
     scale_init: Callable[..., Any] = nn.initializers.ones
-    feature_axes: AxesLike | None = -1
+    feature_axes: FeatureAxes = "auto"
     variable_filter: Iterable[str] | None = ("kernel",)
 
     @nn.compact
@@ -195,5 +227,5 @@ class WeightStandardization(nn.Module):
         """Calls the wrapped layer with these arguments."""
         if self.is_initializing():  # a plain call, so that the kernels are stored as drawn
             self.layer_instance(*args, **kwargs)
-        change = _with_scale(self, weights.standardized)
+        change = _with_scale(self, weights.standardized, _axes_finder(self, args, kwargs))
         return _call_changed(self, change, args, kwargs, init=False)

@@ -13,6 +13,8 @@ from jaxnorm._core.checks import AxesLike, check_flag
 from jaxnorm._functional.lengths import check_rule, l2_normalize
 from jaxnorm._functional.spectral import Order
 from jaxnorm._modules import weights
+from jaxnorm._modules.bridges import is_bridge
+from jaxnorm._modules.kernel_axes import FeatureAxes, is_auto, output_axes
 from jaxnorm._modules.options import as_tuples
 from jaxnorm._pickles import LaterSpectralOptions, convert_tables
 from jaxnorm.nnx._by_path import ByPath, Path
@@ -55,11 +57,33 @@ def _is_picked_by_accident(wrapper: Any, path: Path) -> bool:
     return is_default and path[-1] == "bias" and str(path) not in scales
 
 
-def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
-    def scale(path: Path) -> Array | None:
-        return _entry(wrapper, wrapper.scales, path)[...] if wrapper.use_scale else None
+def _axes_finder(wrapper: Any) -> Callable[[Path, Array], AxesLike]:
+    """From a parameter's path and its value to its output features."""
+    if not is_auto(wrapper):
+        return lambda *_: weights.given_axes(wrapper)
+    modules = dict(nnx.iter_modules(wrapper.layer_instance, graph=True))
 
-    return {path: formula(wrapper, k, scale(path)) for path, k in _kernels(wrapper).items()}
+    def find(path: Path, kernel: Array) -> AxesLike:
+        if path[-1] != "kernel":
+            return -1
+        holders = [modules.get(path[:depth]) for depth in range(len(path))]
+        layers = [] if any(map(is_bridge, holders)) else holders[-1:]
+        return output_axes(wrapper, "/".join(map(str, path)), kernel.ndim, layers)
+
+    return find
+
+
+def _changed(wrapper: Any, formula: Callable[..., Array]) -> dict[Path, Array]:
+    find_axes = _axes_finder(wrapper)
+
+    def change(path: Path, kernel: Array) -> Array:
+        axes, scale = find_axes(path, kernel), None
+        if wrapper.use_scale:
+            scale = _entry(wrapper, wrapper.scales, path)[...]
+            weights.check_scale(wrapper, kernel, axes, scale)
+        return formula(wrapper, kernel, axes, scale)
+
+    return {path: change(path, kernel) for path, kernel in _kernels(wrapper).items()}
 
 
 class _Wrapper(nnx.Module):
@@ -126,8 +150,8 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm, LaterSpectralOptions):
 
     Args:
         layer_instance: The layer.
-        feature_axes: The axis or axes of a kernel's output features. All others are read as one.
-        order: As for `jaxnorm.linen.SpectralNorm`.
+        feature_axes: As for `jaxnorm.linen.SpectralNorm`.
+        order: Likewise.
         **options: Those of Flax's class.
     """
 
@@ -137,17 +161,18 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm, LaterSpectralOptions):
         self,
         layer_instance: nnx.Module,
         *,
-        feature_axes: AxesLike = -1,
+        feature_axes: FeatureAxes = "auto",
         order: Order | None = None,
         n_steps: int = 1,
         **options: Any,
     ) -> None:
         super().__init__(layer_instance, **options)  # with no steps, Flax would make no vectors
         self.feature_axes, self.order, self.n_steps = as_tuples(feature_axes), order, n_steps
-        table = self.batch_stats
+        table, find_axes = self.batch_stats, _axes_finder(self)
         for path, parameter in _parameters(layer_instance).items():
             if weights.has_spectrum(self, parameter[...]):
-                for name, shape in weights.vector_shapes(self, parameter[...]).items():
+                axes = find_axes(path, parameter[...])
+                for name, shape in weights.vector_shapes(self, parameter[...], axes).items():
                     if order or table[*path, name].shape != shape:
                         start = jax.random.normal(options["rngs"].params(), shape, self.param_dtype)
                         table[*path, name] = nnx.BatchStat(l2_normalize(start) if order else start)
@@ -167,7 +192,7 @@ class SpectralNorm(_Wrapper, nnx.SpectralNorm, LaterSpectralOptions):
         kernels = {}
         for path, parameter in _parameters(self.layer_instance).items():
             if weights.has_spectrum(self, parameter[...]):
-                names = weights.vector_shapes(self, parameter[...])
+                names = ("u", "v") if self.order else ("u",)
                 vectors = {n: _entry(self, self.batch_stats, (*path, n))[...] for n in names}
                 kernels[path], state = weights.spectrally_normalized(
                     self, parameter[...], vectors, update=update
@@ -191,7 +216,8 @@ class WeightStandardization(_Wrapper):
         param_dtype: The dtype of the scales.
         use_scale: Whether each kernel gets a learned scale for each output feature.
         scale_init: The scales' initializer.
-        feature_axes: The axis or axes of a kernel's output features.
+        feature_axes: The axis or axes of a kernel's output features. By default each kernel's
+            layer tells them, if it is one of Flax's, and otherwise they are the last axis.
         variable_filter: An NNX filter for the parameters to standardize.
         rngs: Needed only with `use_scale`.
     """
@@ -207,7 +233,7 @@ class WeightStandardization(_Wrapper):
         param_dtype: Any = jnp.float32,
         use_scale: bool = False,
         scale_init: Callable[..., Any] = nnx.initializers.ones,
-        feature_axes: AxesLike | None = -1,
+        feature_axes: FeatureAxes = "auto",
         variable_filter: Any = _KERNELS,
         rngs: nnx.Rngs | None = None,
     ) -> None:
@@ -218,11 +244,11 @@ class WeightStandardization(_Wrapper):
         self.dtype, self.param_dtype = dtype, param_dtype
         self.feature_axes = as_tuples(feature_axes)
         self.variable_filter = nnx.filterlib.to_predicate(variable_filter)
-        scales = {}
+        scales, find_axes = {}, _axes_finder(self)
         for path, kernel in _kernels(self).items() if use_scale else ():
             if rngs is None:
                 raise TypeError(f"{name}: use_scale=True needs rngs. Pass rngs=nnx.Rngs(0).")
-            shape = weights.scale_shape(self, kernel)
+            shape = weights.scale_shape(self, kernel, find_axes(path, kernel))
             scales[path] = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
         self.scales = nnx.data(ByPath(scales) if use_scale else None)
         _refuse_unless(self, _kernels(self))
