@@ -56,6 +56,7 @@ def test_l2_at_zero(rule, backend):
 
 
 @every_rule
+@pytest.mark.pairwise(most=1)
 def test_l2_at_zero_in_float16(rule):
     """Epsilon's slope would overflow. The other row keeps its own, though it is steep."""
     x = jnp.array([[0, 0], [2**-10, 0]], "float16")

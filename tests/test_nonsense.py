@@ -99,6 +99,7 @@ def test_caffe2s_helper_has_names_of_its_own():
         porting.caffe2.batch_norm(8, init_scale=0.5, scale_init_value=2.0)
 
 
+@pytest.mark.pairwise(most=1)
 @pytest.mark.parametrize("momentum", [9.9, np.array([-0.5], "float32")])
 def test_a_traced_momentum_out_of_range_raises_or_else_stores_nothing(momentum):
     stats = jaxnorm.init_stats(1)

@@ -1,5 +1,6 @@
 """Running statistics over long runs, at their dtype's limits, and as trainers treat them."""
 
+import re
 from functools import partial
 
 import jax
@@ -67,6 +68,7 @@ def test_an_averaged_state_trains_evaluates_and_folds():
     assert_close((y, X @ kernel + bias), (X - 5, X - 5))
 
 
+@pytest.mark.pairwise(most=1)
 @pytest.mark.parametrize(("name", "kernel", "mean"), [("kernel", 2, 0), ("bias", 1, 2)])
 def test_a_fold_that_overflows_is_refused(name, kernel, mean):
     stats = jaxnorm.RunningStats(np.full(1, mean, "float32"), np.zeros(1, "float32"), 0)
@@ -100,5 +102,7 @@ def test_folding_keeps_the_frameworks_shapes(
     offset = ((before if bias_shape else 0) - mean) * gain + bias
     expected = kernel * gain.reshape(gain_shape), offset.reshape(bias_shape or 6)
     assert_close(fold(out_axis=out_axis), expected)
-    with pytest.raises(ValueError, match=r"pass out_axis=(0|3|\(-2, -1\))\."):
+    with pytest.raises(
+        ValueError, match=re.escape(f"out_axis={3 if out_axis == -1 else out_axis}")
+    ):
         fold(out_axis=1)

@@ -246,11 +246,10 @@ def _per_output(check: Checker, name: str, value: ArrayLike, features: Axes) -> 
     sizes = [n for n in array.shape if n != 1]
     if sizes in ([n for n in expected if n != 1], [math.prod(expected)]):
         return check.per_feature(name, array.reshape(expected), features)
-    fix = "Name the axes of its output features in out_axis."
-    if fits := [axis for axis, n in enumerate(shape) if n == array.size]:
-        fix = f"If its output features are on axis {fits[0]}, pass out_axis={fits[0]}."
-    elif math.prod(shape[-2:]) == array.size:
-        fix = "If it is a depthwise kernel, pass out_axis=(-2, -1)."
+    fits = [f"out_axis={axis}" for axis, n in enumerate(shape) if n == array.size]
+    if len(shape) > 2 and math.prod(shape[-2:]) == array.size:
+        fits.append("out_axis=(-2, -1) for a depthwise kernel")
+    fix = f"Pass {' or '.join(fits)}." if fits else "Pass one value for each output feature."
     raise check.error(
         f"{name} has shape {array.shape}, but a kernel of shape {shape} has output features of "
         f"shape {expected} on the axes {features}. {fix}"

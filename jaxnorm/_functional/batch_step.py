@@ -79,9 +79,8 @@ def normalize_batch(
         bounds["dmax"] = check_scalar(layer, "dmax", limits[1], low=0)
     if training and not is_concrete(bounds):  # the correction itself would ignore a NaN
         scale = parameters.get("scale", jnp.ones(state.var.shape))
-        parameters["scale"] = nan_where(
-            jnp.isnan(bounds["rmax"]) | jnp.isnan(bounds["dmax"]), scale
-        )
+        is_wrong = jnp.isnan(bounds["rmax"]) | jnp.isnan(bounds["dmax"])
+        parameters["scale"] = nan_where(is_wrong, scale)
     with jax.named_scope(layer):
         if not training:
             evaluate = partial(_evaluate, plan.spec)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxnorm._backends.spec import promoted, working_dtype
 from jaxnorm._core.checks import Checker, check_scalar
+from jaxnorm._core.meshes import on_all_features
 from jaxnorm._functional.batch import batch_norm
 from jaxnorm._functional.general import normalize_axes
 from jaxnorm._functional.rounding import next_toward
@@ -84,8 +85,9 @@ def _with_batch_statistics(layer: Any, x: Array, state: Any, training: bool) -> 
     # The correction needs the batches that these very features absorbed, so each has a count.
     counts = jnp.full(mean.shape, count)
     y, new = _normalize(layer, x, RunningStats(mean, var, counts), training=True)
+    is_skipped = on_all_features(jnp.all(new.count == count), mean, count)
     # Equinox's counter is weakly typed, and its state refuses one that is not.
-    state = state.set(layer.batch_counter, jnp.where(jnp.any(new.count > count), count + 1, count))
+    state = state.set(layer.batch_counter, jnp.where(is_skipped, count, count + 1))
     return y, state.set(layer.batch_state_index, (new.mean, new.var))
 
 

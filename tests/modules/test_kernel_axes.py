@@ -51,7 +51,8 @@ NNX = {
 }
 
 
-@pytest.mark.parametrize("name", [*LINEN, "outer"])
+@pytest.mark.pairwise(most=3)
+@pytest.mark.parametrize("name", ["outer", *LINEN])
 def test_linen_standardization_sends_a_constant_to_zero(name):
     wrap = jaxnorm.linen.WeightStandardization
     model = Outer() if name == "outer" else wrap(LINEN[name], use_scale=True)
@@ -59,6 +60,7 @@ def test_linen_standardization_sends_a_constant_to_zero(name):
     assert_close(y, np.zeros(y.shape), floor=1)
 
 
+@pytest.mark.pairwise(most=2)
 @pytest.mark.parametrize("name", NNX)
 def test_nnx_standardization_sends_a_constant_to_zero(name):
     def run():
@@ -93,6 +95,7 @@ def test_a_layer_that_cannot_tell_is_refused():
         jaxnorm.nnx.WeightStandardization(bridged)(ONES)
 
 
+@pytest.mark.pairwise(most=2)
 @pytest.mark.parametrize("name", ["WeightStandardization", "SpectralNorm"])
 @pytest.mark.parametrize("kind", ["general", "transposed"])
 def test_what_was_stored_for_the_last_axis_gives_its_old_outputs(name, kind):

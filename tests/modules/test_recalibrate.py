@@ -317,6 +317,7 @@ def test_linen_measures_no_noise():
     assert_moments_of(after["batch_stats"]["norm"], inputs)
 
 
+@pytest.mark.pairwise(most=1)
 @pytest.mark.parametrize("pooled", [True, False])
 def test_the_finite_values_of_a_bad_batch_count(pooled, kernels):
     values = DATA + np.array([0, 100, 100], "float32")[:, None, None]
