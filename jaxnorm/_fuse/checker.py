@@ -161,7 +161,8 @@ class Checker:
         sizes = np.concatenate(
             [np.abs(_as_float64(array), dtype=float).ravel() for array in arrays]
         )
-        floors = floor, floor * sizes[np.isfinite(sizes)].max(initial=1)
+        largest = sizes[np.isfinite(sizes)].max(initial=1)
+        floors = floor, floor * largest
         values, gradients = [0.0], [0.0]
         for ours, exact, other in zip(got.values, want.values, spoiled.values, strict=True):
             exact = _in_range(exact, ours.dtype)
@@ -172,7 +173,9 @@ class Checker:
             got.gradients, want.gradients, spoiled.gradients, strict=True
         ):
             is_excused = ~np.isfinite(_in_range(exact, ours.dtype)) | (other != exact)
-            gradients.append(_error(ours, exact, is_excused, floors))
+            # Where huge terms cancel in a gradient, not even float64 leaves its ordinary ones.
+            floor_here = floors[1] if largest >= _HUGE else floor
+            gradients.append(_error(ours, exact, is_excused, (floor_here, floors[1])))
         return Errors(max(values), max(gradients))
 
 

@@ -174,14 +174,16 @@ def is_entered(equation: Equation) -> bool:
     return is_known and not went_through(equation, "jvp")
 
 
-def with_bodies(equation: Equation, replacements: Mapping[Any, Any]) -> Equation:
-    def replaced(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(replaced, value))
-        return replacements.get(value, value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+def _replaced(value: Any, replacements: Mapping[Any, Any]) -> Any:
+    if type(value) is tuple:
+        return tuple(_replaced(part, replacements) for part in value)
+    return replacements.get(value, value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
 
+
+def with_bodies(equation: Equation, replacements: Mapping[Any, Any]) -> Equation:
     inner = _inner_primitive(equation)
-    params = {name: replaced(value) for name, value in (inner or equation).params.items()}
+    old = (inner or equation).params
+    params = {name: _replaced(value, replacements) for name, value in old.items()}
     if inner is None:
         return equation.replace(params=params)
     inner = copy.copy(inner)

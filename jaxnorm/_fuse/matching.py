@@ -130,13 +130,16 @@ def _follow(read: Reading) -> Norm:
                 if user.kind not in ("opaque", "norm", "sum"):
                     seen.add(user)
                     heapq.heappush(queue, (user.index, user))
-    # What the program goes on to do with arrays of the size of x is seldom the cause.
-    telling = {
-        value: obstacle
-        for value, obstacle in read.obstacles.items()
-        if value.size < read.x.size or (value.step and read.request_of(value.step))
-    }
-    raise Mismatch(_first(telling) or reason)
+    obstacles = {v: why for v, why in read.obstacles.items() if _stopped_the_norm(read, v)}
+    raise Mismatch(_first(obstacles) or reason)
+
+
+def _stopped_the_norm(read: Reading, value: Value) -> bool:
+    """Other obstacles are what the program goes on to do with arrays of the size of `x`."""
+    atoms = (read.sums.get(operand.original, Sum()).atoms() for operand in value.operands)
+    takes_root = any(read.x not in a and any(isinstance(f, Divisor) for f in a) for a in atoms)
+    is_request = value.step is not None and read.request_of(value.step) is not None
+    return value.size < read.x.size or takes_root or is_request
 
 
 def _first(obstacles: dict[Value, Mismatch]) -> str | None:
@@ -179,7 +182,7 @@ def _check_gates(norm: Norm) -> None:
         return
     if {factor for factor in norm.parameters if is_mask(factor.atom)} - {norm.mask}:
         raise Mismatch("it masks its result with another mask than its statistics")
-    if norm.is_own_layer or padding.is_hidden(norm.steps, norm.read.anchor.results[0], norm.result):
+    if padding.is_hidden(norm.steps, norm.read.anchor.results[0], norm.result):
         raise Mismatch("it masks the factor that it normalizes by")
 
 

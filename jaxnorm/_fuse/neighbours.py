@@ -37,7 +37,7 @@ def _only_user(norm: Norm, value: Value, taken: Taken) -> Step | None:
 def _with_parameters(first: Norm, taken: Taken) -> list[Norm]:
     """The norm after each scale or bias that follows, up to a cast or a value with other users."""
     stages, value = [first], first.result
-    while not (first.skip or first.activation) and (step := _only_user(first, value, taken)):
+    while step := _only_user(first, value, taken):
         if step.kind not in ("view", "mark", "mul", "div", "add", "sub", "neg", "dot"):
             break
         value = step.results[0]
@@ -108,7 +108,7 @@ def _with_cast(norm: Norm, taken: Taken) -> list[Norm]:
 def _with_skip(norm: Norm, taken: Taken) -> list[Norm]:
     end = _end(norm, taken)
     step = _only_user(norm, end.value, taken)
-    if step is None or step.kind != "add" or norm.skip or norm.activation:
+    if step is None or step.kind != "add":
         return []
     others = [operand for operand in step.operands if operand is not end.value]
     if len(others) != 1 or others[0].number is not None:
@@ -121,7 +121,7 @@ def _with_skip(norm: Norm, taken: Taken) -> list[Norm]:
 def _with_activation(norm: Norm, taken: Taken) -> list[Norm]:
     end = _end(norm, taken)
     users = sorted(end.value.users, key=lambda user: user.kind)
-    if norm.activation or end.value.is_result or not all(_is_free(norm, u, taken) for u in users):
+    if end.value.is_result or not all(_is_free(norm, u, taken) for u in users):
         return []
     if len(users) == 1 and _is_relu(users[0]):
         return [_extended(norm, end, *users, activation="relu")]
@@ -134,8 +134,8 @@ def _with_activation(norm: Norm, taken: Taken) -> list[Norm]:
 def stages(norm: Norm, taken: Taken) -> list[Norm]:
     """`norm`, and then what it is after each further step that it can take in."""
     found = [norm]
-    if norm.is_own_layer and norm.mask and (norm.skip or norm.activation):
-        return found  # its own neighbour needs the layer's policy, which a new one must not get
+    if norm.skip or norm.activation:  # a layer of ours has them, and nothing can come after them
+        return found
     for extend in (_with_parameters, _with_cast, _with_skip, _with_activation, _with_cast):
         found += extend(found[-1], taken)
     return found

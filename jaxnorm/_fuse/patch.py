@@ -47,7 +47,7 @@ def layer_name(norm: Norm) -> str:
     axes = [axis for axis, n in enumerate(shape) if n > 1]
     kept = set(axes) - reduced
     is_synced = norm.divisor.squares.sync.names
-    if kept and (axes[0] in reduced or not reduced) and (axes[0] == 0 or is_synced):
+    if not reduced or (kept and axes[0] in reduced and (axes[0] == 0 or is_synced)):
         return "batch_norm"
     if shape != norm.x.shape or (features & reduced and (features & kept) - {0}):
         return "group_norm"
@@ -59,7 +59,8 @@ def _policy(norm: Norm, behaviour: Behaviour) -> Policy:
     if not norm.is_own_layer:
         return "floored" if norm.mask and not behaviour.is_nan_if_empty else "exact"
     spec = norm.read.anchor.params["spec"]
-    return "joined" if spec.policy == "layer" and not spec.activation else spec.policy
+    has_grown = norm.result.step is not norm.read.anchor
+    return "joined" if spec.policy == "layer" and has_grown else spec.policy
 
 
 class _Inputs:

@@ -78,11 +78,14 @@ def _operands(call: Replacement, arrays: Sequence[Array]) -> Arrays:
     """Those of the forward pass."""
     wide = working_dtype(arrays[call.addends[0].place].dtype, call.outputs[0].type.dtype)
 
-    def placed(operand: Operand) -> Array:
+    def arranged(operand: Operand) -> Array:
         array = jnp.asarray(arrays[operand.place])
-        array = layouts.arrange_compactly(array, operand.layout, call.shape, call.symbols)
+        return layouts.arrange_compactly(array, operand.layout, call.shape, call.symbols)
+
+    def placed(operand: Operand) -> Array:
+        array = arranged(operand)
         if operand.is_gated and call.mask:
-            return jnp.where(placed(call.mask).astype(bool), array, jnp.zeros((), array.dtype))
+            return jnp.where(arranged(call.mask).astype(bool), array, jnp.zeros((), array.dtype))
         return array
 
     def factor(operand: Operand) -> Array:

@@ -1,5 +1,7 @@
 """Compares a function under `fuse` with the original."""
 
+from contextlib import contextmanager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,40 @@ def with_gradients(function):
 def assert_same(function, *args, fused=None, tolerance=None):
     got = with_gradients(fused or jaxnorm.fuse(function))(*args)
     assert_close(got, with_gradients(function)(*args), tolerance, floor=1)
+
+
+def assert_same_everywhere(function, *args):
+    """With NaN and infinities in the same places. A gradient that was not finite may be now."""
+    (values, grads), (exact_values, exact_grads) = (
+        with_gradients(f)(*args) for f in (jaxnorm.fuse(function), function)
+    )
+    for got, want in zip(*map(jax.tree.leaves, (values, exact_values)), strict=True):
+        np.testing.assert_allclose(got, want, 2e-5, 2e-5)
+    for got, want in zip(*map(jax.tree.leaves, (grads, exact_grads)), strict=True):
+        is_finite = np.isfinite(want)
+        np.testing.assert_allclose(
+            np.asarray(got)[is_finite], np.asarray(want)[is_finite], 1e-4, 1e-4
+        )
+
+
+def backends_of(function, *args):
+    return [choice.backend for choice in jaxnorm.explain(jaxnorm.fuse(function), *args)]
+
+
+@contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def _flat(tree):

@@ -3,12 +3,17 @@
 `x` and `z` have the shape (4, 8, 8), so that a wrong axis still broadcasts.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 F32, EPS = jnp.float32, 1e-3
+ONE_EPSILON = np.array([EPS], np.float32)
+PADDINGS = (np.arange(32).reshape(4, 8, 1) % 3 == 0).astype(np.int32)
 
 
 def mean(x, axis=-1, **options):
@@ -54,6 +59,34 @@ def masked_by_padding(x, w, b, z):
     mask = 1 - (~valid(z)).astype(x.dtype)
     m = total(x * mask, (0, 1)) / mask.sum()
     return (x - m) * lax.rsqrt(total(((x - m) * mask) ** 2, (0, 1)) / mask.sum() + EPS)
+
+
+def by_paddings(paddings_of, x, w, b, z):
+    mask = 1 - paddings_of(z)
+    count = jnp.maximum(total(mask, (0, 1)), 1)
+    m = total(x * mask, (0, 1)) / count
+    return (x - m) * lax.rsqrt(total((x - m) ** 2 * mask, (0, 1)) / count + EPS) * w
+
+
+def masked_deviations(x, w, b, z):
+    mask = valid(z)
+    d = jnp.where(mask, x - mean(x, (0, 1), where=mask), 0)
+    return d * lax.rsqrt(total(d * d, (0, 1)) / mask.sum() + EPS) * w + b
+
+
+def scale_after_average(x, w, b, z):
+    m, v = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
+    average = 0.9 * b + 0.1 * v
+    return (x - m) * (lax.rsqrt(v + EPS) * (1 + w)) + b, average
+
+
+def skip_after_average(x, w, b, z):
+    def norm(x):
+        m, v = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
+        return 0.9 * b + 0.1 * v, (x - m) * lax.rsqrt(v + EPS)
+
+    (first, y), (second, shortcut) = norm(x), norm(x @ z)
+    return jax.nn.relu(y + shortcut), first, second
 
 
 def with_statistics(x, w, b, z):
@@ -169,6 +202,16 @@ NORMS = {
     "unbiased": (lambda x, w, b, z: (x - mean(x)) / x.std(-1, ddof=1, keepdims=True), [L]),
     "unbiased by hand": (lambda x, w, b, z: (d := x - mean(x)) / jnp.sqrt(total(d * d) / 7), [L]),
     "outside": (lambda x, w, b, z: (x - mean(x)) / (x.std(-1, keepdims=True) + EPS), [L]),
+    "epsilon of shape (1,)": (lambda x, w, b, z: x * lax.rsqrt(mean(x * x) + ONE_EPSILON), [R]),
+    "integer paddings": (partial(by_paddings, lambda z: ~valid(z)), [B, "mask", "scale"]),
+    "constant paddings": (partial(by_paddings, lambda z: PADDINGS), [B, "mask", "scale"]),
+    "paddings by where": (
+        partial(by_paddings, lambda z: jnp.where(valid(z), 0.0, 1.0)),
+        [B, "mask", "scale"],
+    ),
+    "masked deviations": (masked_deviations, [B, "mask", "scale"]),
+    "scale after the average": (scale_after_average, [B, "scale", "bias"]),
+    "skip after the average": (skip_after_average, [B], [B, "skip", "relu"]),
     "stopped scale": (lambda x, w, b, z: rms(x) * lax.stop_gradient(w), [R, "scale"]),
 }
 
@@ -235,6 +278,7 @@ LOOK_ALIKES = {
         "not applied",
     ),
     "weights": (weighted, "sums something other"),
+    "paddings of any number": (partial(by_paddings, lambda z: z[..., :1].astype(int)), "to bool"),
     "sign lost": (lambda x, w, b, z: jnp.abs(x) * lax.rsqrt(mean(x**2) + EPS), "not applied"),
     "rounded statistic": (
         lambda x, w, b, z: x * lax.rsqrt(mean(x**2)).astype(jnp.bfloat16),

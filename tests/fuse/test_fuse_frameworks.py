@@ -53,7 +53,7 @@ def haiku(function, shape=SHAPE):
     return build
 
 
-def keras_layer(name, *args):
+def keras_layer(name, *args, **call):
     def build(dtype):
         import keras
 
@@ -64,7 +64,9 @@ def keras_layer(name, *args):
             [v.value for v in vs]
             for vs in (layer.trainable_variables, layer.non_trainable_variables)
         )
-        return params, lambda params, x: layer.stateless_call(params, state, x, training=True)
+        return params, lambda params, x: layer.stateless_call(
+            params, state, x, training=True, **call
+        )
 
     return build
 
@@ -107,6 +109,7 @@ LAYERS = {
     "keras layer": (keras_layer("LayerNormalization"), "layer_norm"),
     "keras rms": (keras_layer("RMSNormalization"), "rms_norm"),
     "keras batch": (keras_layer("BatchNormalization"), "batch_norm"),
+    "keras masked": (keras_layer("BatchNormalization", mask=MASK[..., 0]), "batch_norm"),
     "keras group": (keras_layer("GroupNormalization", 2), "group_norm"),
     "keras unit": (keras_layer("UnitNormalization"), "l2_normalize"),
     "equinox layer": (equinox("LayerNorm", SHAPE[1:]), "layer_norm"),
