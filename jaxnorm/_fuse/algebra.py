@@ -162,7 +162,7 @@ class Sum:
 
     def ratio(self, other: "Sum", tolerance: float) -> float | None:
         """The number that `other` must be multiplied by to give this sum, if there is one."""
-        if not self.terms or self.terms.keys() != other.terms.keys():
+        if self.terms.keys() != other.terms.keys():
             return None
         ratios = sorted(c / other.terms[term] for term, c in self)
         return ratios[0] if math.isclose(ratios[0], ratios[-1], rel_tol=tolerance) else None

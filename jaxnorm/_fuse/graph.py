@@ -167,13 +167,11 @@ def _exact_result(step: Step, numbers: Sequence[Any]) -> Any:
     """Of a step on constants, before it is rounded, or `None` if we do not compute it."""
     if step.kind in _FOLDS:
         return _FOLDS[step.kind](*numbers)
-    if step.name == "convert_element_type":
+    if (step.kind, step.name) == ("round", "convert_element_type"):
         return numbers[0]
-    if step.name == "reduce_sum":
+    if (step.kind, step.name) == ("sum", "reduce_sum"):
         count, stand_ins = sizes.split(step.operands[0].size // step.results[0].size)
         return None if stand_ins else numbers[0] * count
-    if not jnp.issubdtype(step.results[0].dtype, jnp.floating):
-        return None
     if step.kind == "div":
         return numbers[0] / numbers[1]
     return numbers[0] ** step.exponent if step.kind == "power" else None
@@ -181,7 +179,7 @@ def _exact_result(step: Step, numbers: Sequence[Any]) -> Any:
 
 def _folded(step: Step) -> float | None:
     """The result of a step on constants, in its dtype."""
-    if step.kind == "opaque" or any(operand.number is None for operand in step.operands):
+    if any(operand.number is None for operand in step.operands):
         return None
     with np.errstate(all="ignore"):
         exact = _exact_result(step, [np.float64(operand.number) for operand in step.operands])
@@ -191,7 +189,7 @@ def _folded(step: Step) -> float | None:
         rounded = float(np.asarray(exact).astype(dtype))
     if jnp.issubdtype(dtype, jnp.floating):
         return rounded
-    # Integers wrap around, and float64 does not hold the largest ones.
+    # Integers wrap around or are cut, and float64 does not hold the largest ones.
     return rounded if rounded == exact and abs(rounded) < 2**53 else None
 
 

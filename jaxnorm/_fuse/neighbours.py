@@ -97,7 +97,7 @@ def _extended(norm: Norm, end: End, *steps: Step, **changes: Any) -> Norm:
 def _with_cast(norm: Norm, taken: Taken) -> list[Norm]:
     end = _end(norm, taken)
     step = _only_user(norm, end.value, taken)
-    if step is None or step.name != "convert_element_type" or norm.skip:
+    if step is None or step.name != "convert_element_type":
         return []
     is_first_rounding = holds(precision(end.value.dtype), precision("float32"))
     if is_first_rounding and step.results[0].dtype.name in ("float16", "bfloat16", "float32"):
@@ -144,7 +144,8 @@ def stages(norm: Norm, taken: Taken) -> list[Norm]:
 def with_residual(norm: Norm, taken: Taken) -> Iterator[Norm]:
     """The norm that also adds up its input, if it can. It must be over the last axes."""
     x, squares = norm.x, norm.divisor.squares
-    if x.step is None or x.kind != "add" or norm.addends or not _is_free(norm, x.step, taken):
+    add = x.step if x.kind == "add" else None
+    if add is None or not _is_free(norm, add, taken):
         return
     if any(addend.shape != x.shape or addend.number is not None for addend in x.operands):
         return
@@ -152,7 +153,7 @@ def with_residual(norm: Norm, taken: Taken) -> Iterator[Norm]:
     is_one_pass = not squares.sync.names and not squares.mask
     if is_last and is_one_pass and varying_type(x.type) == varying_type(norm.result.type):
         twins = (twin.step for twin in norm.read.graph.twins[x] if twin.step not in taken)
-        steps = sorted([x.step, *filter(None, twins), *norm.steps], key=lambda step: step.index)
+        steps = sorted([add, *filter(None, twins), *norm.steps], key=lambda step: step.index)
         yield replace(norm, steps=tuple(steps), addends=tuple(x.operands))
 
 
@@ -162,10 +163,8 @@ def _is_made(value: Value, kind: str, *operands: Value | float) -> bool:
     return value.kind == kind and tuple(given) == operands
 
 
-def _has_value_of_relu(step: Step | None) -> bool:
-    if step is None or step.name not in equations.WITH_OWN_JVP:
-        return False
-    if len(step.operands) != 1 or len(step.results) != 1:
+def _has_value_of_relu(step: Step) -> bool:
+    if step.name not in equations.WITH_OWN_JVP or len(step.results) != 1:
         return False
     with Graph(equations.bodies(step.equation)[0]) as body:
         return _is_made(body.results[0], "max", body.inputs[0], 0)
@@ -184,7 +183,11 @@ def _is_relu(step: Step) -> bool:
         return False
     with Graph(jaxpr) as rule:
         (x, tangent), (y, moved) = rule.inputs, rule.results
-        if not _has_value_of_relu(y.step) or y.operands != [x] or moved.kind != "select":
+        if (
+            y.operands != [x]
+            or not (y.step and _has_value_of_relu(y.step))
+            or moved.kind != "select"
+        ):
             return False
         is_positive = moved.operands[0]
         return _is_made(is_positive, "gt", x, 0) and _is_made(

@@ -6,6 +6,7 @@ Where no place suits the longest form of a norm, a shorter form is taken.
 
 import bisect
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 
 from jaxnorm._core.meshes import varying_type
@@ -21,6 +22,7 @@ from jaxnorm._fuse.replacement import Output
 # The steps of a parameter that are cheap enough to count as part of the norm.
 _PREPARING = ("view", "mark", "round", "part", "add", "sub", "mul", "neg")
 _LONGEST_PRELUDE = 16
+_TOO_LATE = "one of its operands is made after its statistics are used"
 
 
 def _statistic(norm: Norm, value: Value) -> Output | None:
@@ -103,7 +105,7 @@ class Placer:
         if norm.mask and not norm.is_own_layer:
             behaviours.update(padding.behaviours(norm.read, norm.steps))
         outputs, latest = self._outputs(norm, shares, behaviours)
-        earliest, prelude = self._operands_before(norm, latest)
+        earliest, prelude = self._operands_before(norm, latest, outputs.keys())
         # Inside an inlined `jit`, the call would keep it from being put back whole.
         start = self._starts[self.graph.owners[latest]]
         position = start if start >= earliest else latest
@@ -121,8 +123,6 @@ class Placer:
     ) -> tuple[dict[Value, Output], int]:
         """What the call gives the rest of the program, and the last position that is in time."""
         result, whole = norm.result, layouts.whole(norm.x.size)
-        if result in self._made_at:
-            raise Mismatch("its result is another norm's")
         outputs = {result: Output("y", result.type, result.shape, norm.layout)}
         latest = min(result.index, self._first_read.get(result, result.index + 1) - 1)
         replaced = set(norm.steps)
@@ -147,23 +147,27 @@ class Placer:
                     replaced.discard(step)
         return outputs, latest
 
-    def _operands_before(self, norm: Norm, latest: int) -> tuple[int, list[Step]]:
+    def _operands_before(
+        self, norm: Norm, latest: int, outputs: Collection[Value]
+    ) -> tuple[int, list[Step]]:
         """The first position at which the operands are there, and the steps to bring forward."""
         earliest, pending = 0, list(norm.operands)
         prelude: set[Step] = set()
         while pending:
             value = pending.pop()
             made_at, step = self._made_at.get(value, value.index), value.step
+            if value in outputs:
+                raise Mismatch(_TOO_LATE)
             if made_at < latest:
                 earliest = max(earliest, made_at + 1)
             elif step and step not in prelude:
                 is_cheap = step.kind in _PREPARING and value.size < norm.x.size
                 if value in self._made_at or not is_cheap or len(prelude) == _LONGEST_PRELUDE:
-                    raise Mismatch("one of its operands is made after its statistics are used")
+                    raise Mismatch(_TOO_LATE)
                 prelude.add(step)
                 pending += step.operands
         for step in prelude:
             users = (user for value in step.results for user in value.users)
-            if step in norm.steps or not all(u in prelude or u in norm.steps for u in users):
-                raise Mismatch("one of its operands is made after its statistics are used")
+            if not all(user in prelude or user in norm.steps for user in users):
+                raise Mismatch(_TOO_LATE)
         return earliest, sorted(prelude, key=lambda step: step.index)

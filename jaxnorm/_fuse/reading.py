@@ -21,7 +21,6 @@ from jaxnorm._fuse.graph import Graph, Step, Value
 from jaxnorm._fuse.layouts import Layout, Mismatch, along, broadcast, whole
 
 _DEEPEST = 48
-_MOST_VALUES = 500
 _CLIPS = "it clips a value"
 
 
@@ -110,7 +109,7 @@ class Reading:
             return Sum.number(value.number)
         if step is None or step.kind in ("opaque", "norm"):
             raise Mismatch(f"it uses {step and step.name}")
-        if self._depth > _DEEPEST or len(self.sums) > _MOST_VALUES:
+        if self._depth > _DEEPEST:
             raise Mismatch("it is too long")
         is_copy = step.kind in ("view", "mark") or _is_lossless_rounding(step)
         is_parameter = step.index < self.x.index and not _is_of_masks(value)
@@ -138,9 +137,9 @@ class Reading:
         return [self(v).through(view) for v, view in zip(step.operands, views, strict=True)]
 
     def variance(self, sum_: Sum) -> Variance:
-        squares = [f for f in sum_.factors() if isinstance(f.atom, Total) and f.atom.power == 2]
-        if len(squares) == 1 and isinstance(total := squares[0].atom, Total) and total.of is self.x:
-            statistics, layout = Statistics(total, squares[0].layout), squares[0].layout
+        totals = ((atom, layout) for atom, layout in sum_.factors() if isinstance(atom, Total))
+        for squares, layout in [(total, layout) for total, layout in totals if total.power == 2]:
+            statistics = Statistics(squares, layout)
             varying = sum_ - Sum.number(sum_.constant())
             for center in (False, True):
                 gain = varying.ratio(statistics.var(center).through(layout), self.tolerance)
@@ -194,9 +193,9 @@ def _sources_of_select(step: Step) -> Sources:
     while condition.step and condition.kind == "view":
         joined.append(condition.step)
         condition = condition.operands[0]
-    is_check = condition.kind == "gt" and condition.operands[1].number == 0
-    if condition.step and is_check and math.isnan(cases[0].number or 0):
-        return Sources([condition.operands[0], cases[1]], [*joined, condition.step])
+    check = condition.step if condition.kind == "gt" else None
+    if check and check.operands[1].number == 0 and math.isnan(cases[0].number or 0):
+        return Sources([check.operands[0], cases[1]], [*joined, check])
     return Sources(step.operands)
 
 
@@ -278,7 +277,7 @@ def _maximum(read: Reading, step: Step, value: Value) -> Sum:
 def _minimum(read: Reading, step: Step, value: Value) -> Sum:
     """A ceiling on an inverse root is a floor on the root."""
     clipped, limit = _constant_apart(read, step)
-    if limit and clipped.lone() and (root := _with_epsilon(clipped.reciprocal(), 1 / limit, "max")):
+    if limit and (root := _with_epsilon(clipped.reciprocal(), 1 / limit, "max")):
         return root.reciprocal()
     raise Mismatch(_CLIPS)
 

@@ -3,6 +3,10 @@
 Each is a function of `x`, two vectors and `z`, as in `spellings.py`.
 """
 
+import math
+import random
+from contextlib import suppress
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +17,7 @@ from spellings import EPS, B, L, R, leaky, mean, rms, standard, total, valid
 from support import draw
 
 import jaxnorm
+from jaxnorm._fuse import layouts
 
 ARGS = draw(0, (4, 8, 8), mean=0.3), draw(1, 8), draw(2, 8), draw(3, (4, 8, 8))
 MASK = valid(ARGS[3])
@@ -39,6 +44,22 @@ def masked(x, count=lambda n: n, inside=lambda v: v):
 
 def on_shards(function):
     return jax.shard_map(function, mesh=MESH, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+
+
+def on_a_grid(function):
+    mesh = jax.make_mesh((2, 2), ("i", "j"), (jax.sharding.AxisType.Auto,) * 2)
+    spec = P(("i", "j"))
+    return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+
+def pair_mean(value, name):
+    return lax.pmean(value, name, axis_index_groups=[[0, 1]])
+
+
+def with_a_varying_scale(function, x, w):
+    """`x` is the same on all shards, and so is every result but the first."""
+    specs = dict(in_specs=(P(), P("i")), out_specs=(P("i"), P()))
+    return jax.shard_map(function, mesh=MESH, **specs)(x, w.reshape(-1, 1, 1)[:4])
 
 
 def split(x, *spec):
@@ -74,6 +95,17 @@ def early(x, later):
     m, var = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
     used, (scale, *others) = jnp.sin(var), later()
     return (x - m) * lax.rsqrt(var + EPS) * scale, used, others
+
+
+def scaled_by_a_norm(x, w):
+    inverse = lax.rsqrt(ms(w) + EPS)
+    return early(x, lambda: [w * inverse])
+
+
+def scaled_by_its_variance(x):
+    m, var = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
+    scale = var.astype("bfloat16").astype(x.dtype)
+    return (x - m) * lax.rsqrt(var + EPS) * scale
 
 
 def checked(value, count, bound=0, otherwise=np.nan):
@@ -132,6 +164,31 @@ KEPT = {
             lambda x: over(lax.psum(ms(x), "i", axis_index_groups=[[0], [1, 2, 3]]), x)
         )(x),
         "differ in size",
+    ),
+    "groups and then an axis": (
+        lambda x, w, b, z: on_a_grid(lambda x: over(lax.pmean(pair_mean(ms(x), "i"), "j"), x))(x),
+        "twice",
+    ),
+    "an axis and then groups": (
+        lambda x, w, b, z: on_a_grid(lambda x: over(pair_mean(lax.pmean(ms(x), "i"), "j"), x))(x),
+        "twice",
+    ),
+    "axes that overlap": (
+        lambda x, w, b, z: on_a_grid(
+            lambda x: over(lax.pmean(lax.pmean(ms(x), "i"), ("i", "j")), x)
+        )(x),
+        "twice",
+    ),
+    "a term that is a slice": (lambda x, w, b, z: over(ms(x) + mean(x, (1, 2))[:1], x), "slice"),
+    "a slice of a transposed stack": (
+        lambda x, w, b, z: over(
+            jnp.stack([s := ms(x), s, mean(x), s])
+            .reshape(2, 2, 4, 8, 1)
+            .swapaxes(0, 1)
+            .reshape(4, 4, 8, 1)[1],
+            x,
+        ),
+        "slice",
     ),
     # Constants
     "an epsilon that wraps around": (
@@ -207,6 +264,14 @@ KEPT = {
     "a cube": (lambda x, w, b, z: x / root(x) ** 3, "power"),
     "a power that broadcasts": (lambda x, w, b, z: x * ms(x) ** jnp.full(x.shape, -0.5), "power"),
     "a term times zero": (lambda x, w, b, z: over(ms(x) + 0 * mean(x, 1), x), "by zero"),
+    "a term that is then times zero": (
+        lambda x, w, b, z: over(ms(x) + mean(x, 1) * 0, x),
+        "by zero",
+    ),
+    "an input that is rounded": (
+        lambda x, w, b, z: over(ms(x), x + 12582912.0 - 12582912.0),
+        "not",
+    ),
     "a scale over itself": (lambda x, w, b, z: over(ms(x) * w / w, x), "by itself"),
     "a select by index": (
         lambda x, w, b, z: over(lax.select_n(MASK.astype(int), 0 * z[..., :1], ms(x)), x),
@@ -232,6 +297,7 @@ KEPT = {
     "squares of integers": (lambda x, w, b, z: over(ms(n := x.astype(int)), n), "int32"),
     "x and its transpose": (lambda x, w, b, z: over(ms(x), x + x.mT), "not a norm"),
     "two divisors": (lambda x, w, b, z: x * (1 / root(x) + lax.rsqrt(ms(x) + 1)), "not a norm"),
+    "no divisor": (lambda x, w, b, z: x * jnp.stack([1 / root(x), mean(x)])[1], "not a norm"),
     "x is broadcast": (lambda x, w, b, z: over(ms(y := x[0]), y * z), "other axes"),
     "x times its mean": (lambda x, w, b, z: over(ms(x), x * mean(x)), "not a norm"),
     "x squared": (lambda x, w, b, z: over(ms(x), x * x), "not a norm"),
@@ -280,6 +346,27 @@ LIMITED = {
         lambda x, w, b, z: rms(sixes(x)).reshape(2, 3) * w[:3],
         [R],
     ),
+    "a constant condition": (lambda x, w, b, z: x * jnp.where(True, 1 / root(x), 0), [R]),
+    "a scale beside a token": (
+        lambda x, w, b, z: rms(x) * lax.optimization_barrier((w, lax.create_token()))[0],
+        [R, "scale"],
+    ),
+    "a mask as a scale": (lambda x, w, b, z: rms(x) * (w > 0), [R, "scale"]),
+    "an absolute value that is used too": (
+        lambda x, w, b, z: (over(mean((a := abs(x)) ** 2), x), a),
+        [R],
+    ),
+    "a reshape after a sharding": (lambda x, w, b, z: split(rms(x), "i").reshape(32, 8) * w, [R]),
+    "a total that is the same on all shards": (
+        lambda x, w, b, z: with_a_varying_scale(
+            lambda x, w: (rms(t := x + jnp.sin(x)) * w, t), x, w
+        ),
+        [R, "scale"],
+    ),
+    "a statistic that is the same on all shards": (
+        lambda x, w, b, z: with_a_varying_scale(lambda x, w: (over(s := ms(x), x) * w, s), x, w),
+        [R, "scale"],
+    ),
     "a sharded scale": (lambda x, w, b, z: rms(x) * split(w, "i"), [R, "scale"]),
     "a result that is used too": (lambda x, w, b, z: (jnp.sin(y := rms(x)), y * w), [R]),
     "a where after it": (
@@ -292,7 +379,7 @@ LIMITED = {
     "a gate on one example": (lambda x, w, b, z: rms(x[0, 0]) * w * b, [R, "scale"]),
     "two biases on one example": (lambda x, w, b, z: rms(x[0, 0]) + w + b, [R, "bias", "skip"]),
     "a broadcast after it": (lambda x, w, b, z: jnp.broadcast_to(rms(x[0]), z.shape) + z, [R]),
-    "a cast to integers": (lambda x, w, b, z: jax.nn.relu(rms(x).astype(int)), [R]),
+    "a cast to integers": (lambda x, w, b, z: rms(x).astype(int) + z.astype(int), [R]),
     "a second rounding": (
         lambda x, w, b, z: rms(x).astype("bfloat16").astype("float16") + z.astype("float16"),
         [R],
@@ -348,7 +435,23 @@ LIMITED = {
         [R],
     ),
     "a rule that raises": (lambda x, w, b, z: with_rule(floor, lambda *_: 1 / 0)(rms(x)), [R]),
+    "a rule with a sine": (
+        lambda x, w, b, z: with_rule(floor, lambda f, y, t: (jnp.sin(y), gated(y, t)))(rms(x)),
+        [R],
+    ),
+    "a rule with two results": (
+        lambda x, w, b, z: with_rule(
+            lambda y: (floor(y), y), lambda f, y, t: ((jax.nn.relu(y), y), (gated(y, t), t))
+        )(rms(x)),
+        [R],
+    ),
     # Our own layers
+    "our layer, whose zero mean is used": (
+        lambda x, w, b, z: (
+            (pair := jaxnorm.fuse(lambda x: (over(s := ms(x), x), s))(x))[0] * w + pair[1].sum()
+        ),
+        [R],
+    ),
     "a scale after our relu": (lambda x, w, b, z: own(x, activation="relu") * w, [R]),
     "a scale after our skip": (lambda x, w, b, z: own(x, skip=z) * w, [R]),
     "a skip after our relu": (lambda x, w, b, z: own(x, activation="relu") + z, [R]),
@@ -366,6 +469,8 @@ LIMITED = {
         [B],
     ),
     "a long scale": (lambda x, w, b, z: early(x, lambda: [repeat(lambda a: a + b, 20, w)]), [B]),
+    "a scale from the variance": (lambda x, w, b, z: scaled_by_its_variance(x), [B]),
+    "a scale that is an earlier norm": (lambda x, w, b, z: scaled_by_a_norm(x, w), [R], [B]),
     "a scale that is a norm": (lambda x, w, b, z: early(x, lambda: [standard(w)]), [L], [B]),
 }
 
@@ -376,7 +481,42 @@ def test_it_takes_in_no_more(name):
     assert found(function, *ARGS) == expected
 
 
+WITHOUT_GRADIENT = {"a rule that raises", "a scale beside a token"}
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in LIMITED if name != "a rule that raises"])
+@pytest.mark.parametrize("name", sorted(LIMITED.keys() - WITHOUT_GRADIENT))
 def test_what_it_takes_in_is_the_same(name):
     assert_same_everywhere(LIMITED[name][0], *ARGS)
+
+
+def test_a_statistic_keeps_its_type_on_shards():
+    function = LIMITED["a statistic that is the same on all shards"][0]
+    (call,) = (e for e in jax.make_jaxpr(jaxnorm.fuse(function))(*ARGS).eqns if "mesh" in e.params)
+    assert "reduce_sum" in [equation.primitive.name for equation in call.params["jaxpr"].eqns]
+
+
+def indices(layout):
+    """Into the other array, for each element."""
+    places = np.zeros((), int)
+    for size, stride in layout:
+        places = np.add.outer(places, np.arange(size) * stride)
+    return places.ravel()
+
+
+def test_layouts_are_composed_rightly_or_not_at_all():
+    rng, fitting = random.Random(0), 0
+
+    def transposed():
+        shape = rng.choice([(6, 4), (4, 6), (2, 3, 4), (3, 8), (8, 3), (2, 12), (12, 2), (2, 6, 2)])
+        return shape, layouts.along(shape, rng.sample(range(len(shape)), len(shape)))
+
+    for _ in range(500):
+        (shape, layout), (_, view) = transposed(), transposed()
+        with suppress(layouts.Mismatch):
+            composed = indices(layouts.compose(layout, view))
+            np.testing.assert_array_equal(composed, indices(layout)[indices(view)])
+            fitting += 1
+        with suppress(layouts.Mismatch):
+            assert math.prod(layouts.refined(shape, [view])) == 24
+    assert 100 < fitting < 500
