@@ -28,6 +28,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - contract.md
   - layers.md
   - switching.md
   - state.md

@@ -78,7 +78,7 @@ def _is_binary(value: Value, depth: int = 8) -> bool:
     if value.dtype == bool or value.number in (0, 1):
         return True
     if value.array is not None:
-        array = np.asarray(value.array)
+        array = np.asarray(jax.device_get(value.array))
         # Floats that are all alike are more likely a scale or a bias as it was initialized.
         is_parameter = array.dtype.kind not in "iu" and array.min() == array.max()
         return not is_parameter and bool(((array == 0) | (array == 1)).all())
@@ -139,6 +139,8 @@ class Step:
             copies = [n // size for n, size in zip(result.shape, shape, strict=True)]
             target = sum(zip(copies, shape, strict=True), ())
             return layouts.broadcast(shape, target, range(1, len(target), 2))
+        if result.size != self.operands[0].size:
+            raise layouts.Mismatch("it reshapes symbolic sizes whose factors are not known")
         order = self.params.get("dimensions" if self.name == "reshape" else "permutation")
         return layouts.along(shape, range(len(shape)) if order is None else order)
 
@@ -246,11 +248,12 @@ class Graph:
 
     def _constant(self, atom: Any, array: Any) -> Value:
         value = self._value(atom)
-        if equations.is_plain(atom.aval) and not isinstance(array, jax.core.Tracer):
-            if value.size == 1:
-                value.number = float(np.asarray(array).item())
-            elif getattr(array, "is_fully_addressable", True):
-                value.array = array
+        if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+            return value
+        if equations.is_plain(atom.aval) and value.size == 1:
+            value.number = float(np.asarray(jax.device_get(array)).item())
+        elif equations.is_plain(atom.aval):
+            value.array = array
         return value
 
     def read(self, atom: Any) -> Value:

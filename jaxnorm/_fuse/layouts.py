@@ -5,6 +5,7 @@ and a stride: how far one step of it moves in the other array. A stride of 0 is 
 reshape changes no layout, and two layouts are equal exactly if they pick the same elements.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -65,8 +66,8 @@ def compose(layout: Layout, view: Layout) -> Layout:
             low = high // n
             start, end = max(low, stride), min(high, stride * size)
             if start < end:
-                pairs = (start, low), (start, stride), (high, end), (stride * size, end)
-                if end % start or any(multiple % part for multiple, part in pairs):
+                cuts = sorted({low, high, stride, stride * size})
+                if any(multiple % part for part, multiple in itertools.pairwise(cuts)):
                     raise Mismatch(_MISFIT)
                 digits.append((end // start, step * (start // low)))
             high = low

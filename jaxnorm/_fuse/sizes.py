@@ -27,6 +27,13 @@ def split(size: int) -> tuple[int, list[int]]:
     return size, stand_ins
 
 
+def _without_known_factor(size: Any) -> Any:
+    for factor in (2, 3, 5, 7):
+        while size % factor == 0:
+            size //= factor
+    return size
+
+
 @dataclass(frozen=True)
 class Symbols:
     """The symbolic sizes of a program that are no products of the others."""
@@ -39,7 +46,7 @@ class Symbols:
         symbolic = {size for size in sizes if jax.export.is_symbolic_dim(size)}
         for size in sorted(symbolic, key=lambda size: (len(str(size)), str(size))):
             if jax.export.is_symbolic_dim(rest := found._divided(size)[0]):
-                found = Symbols((*found.symbols, rest))
+                found = Symbols((*found.symbols, _without_known_factor(rest)))
         return found
 
     def _divided(self, size: Any) -> tuple[Any, int]:

@@ -115,7 +115,7 @@ def _with_spliced_bodies(site: Nested) -> Equation:
 def _call(patch: Patch) -> Equation:
     """One `jit` equation, which JAX inlines when it compiles the program."""
     anchor = patch.anchor
-    with _as_requested_at(anchor) as stack, anchor.ctx.manager:
+    with _as_requested_at(anchor) as stack, anchor.ctx.manager, jax.disable_jit(False):
         if patch.route:  # the layer keeps its backend, and has its mark for `explain` already
             stack.enter_context(routing.requesting((patch.route.requested, True)))
             stack.enter_context(routing.explaining(False))

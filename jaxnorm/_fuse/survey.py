@@ -1,6 +1,7 @@
 """Finds the patches of a jaxpr and of the bodies in it, and what is kept."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -86,17 +87,22 @@ def _site(graph: Graph, placer: Placer, step: Step) -> Site | None:
 def _with_whole_jits(graph: Graph, sites: dict[int, Site]) -> dict[int, Site]:
     """Where a small `jit` holds its norms whole, they are patched in its body, so that it stays."""
     owner_of = dict(zip(graph.equations, graph.owners, strict=True))
-    holders, crossed = {}, set()
+    held: defaultdict[Equation, list[int]] = defaultdict(list)
+    crossed = set()
     for index, site in sites.items():
         if isinstance(site, Patch):
             owners = {owner_of[equation] for equation in (*site.region, *site.prelude)}
             if len(owners) > 1:
                 crossed |= owners
             elif site.anchor is not graph.owners[index]:
-                holders[graph.owners[index]] = index
-    holders = {jit: index for jit, index in holders.items() if jit not in crossed}
-    others = {i: site for i, site in sites.items() if graph.owners[i] not in holders}
-    return others | {index: _nested(graph, jit) for jit, index in holders.items()}
+                held[graph.owners[index]].append(index)
+    whole = {}
+    for jit in held.keys() - crossed:
+        nested = _nested(graph, jit)
+        if nested.surveys[0].count(Patch) >= len(held[jit]):  # the body knows less of its masks
+            whole[jit] = nested
+    others = {i: site for i, site in sites.items() if graph.owners[i] not in whole}
+    return others | {held[jit][0]: nested for jit, nested in whole.items()}
 
 
 def _nested(graph: Graph, equation: Equation) -> Nested:

@@ -81,6 +81,28 @@ def test_a_jit_that_holds_a_whole_norm_stays():
     assert "rsqrt" not in str(call.params["jaxpr"]) and found(function, X, W)[0][1] == "scale"
 
 
+def test_a_mask_that_only_the_caller_of_a_jit_knows():
+    norm = jax.jit(lambda x, mask: x * lax.rsqrt(jnp.sum(x * x * mask) / jnp.sum(mask) + 1e-3))
+    assert found(lambda x: norm(x, 1 - (x > 1).astype(x.dtype)), X) == [["rms_norm", "mask"]]
+
+
+STRICT = {
+    "no jit": jax.disable_jit,
+    "checks": partial(jax.enable_checks, True),
+    "NaN": partial(jax.debug_nans, True),
+    "promotion": partial(jax.numpy_dtype_promotion, "strict"),
+}
+
+
+@pytest.mark.parametrize("name", STRICT)
+def test_under_jaxs_debugging_options(name):
+    def function(x):
+        return jax.checkpoint(partial(standard, where=X > -2))(x) * 2
+
+    with STRICT[name]():
+        assert_close(jaxnorm.fuse(function)(X), function(X), floor=1)
+
+
 def test_a_norm_that_ends_inside_a_jit():
     def function(x, w):
         return jax.jit(lambda var: (x * lax.rsqrt(var + 1e-3) * w * x, var, 1.0))(mean(x * x))
@@ -341,6 +363,16 @@ SYMBOLIC = {
 def test_symbolic_sizes(name):
     function, shape = SYMBOLIC[name]
     assert_close(exported(function, X, shape), function(X), floor=1)
+
+
+def test_symbolic_sizes_that_share_unknown_factors():
+    def function(x):
+        y = x.reshape(-1, 11)
+        return x * lax.rsqrt(mean(y * y) + 1e-3).repeat(11, 1).reshape(x.shape)
+
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("11*b, 13"), "float32")
+    (row,) = jaxnorm.audit(function, like).rows
+    assert "symbolic" in row.reason
 
 
 @on_devices

@@ -190,6 +190,7 @@ KEPT = {
         ),
         "slice",
     ),
+    "a term that is a slice of x": (lambda x, w, b, z: over(ms(w) + w[:1], w), "slice"),
     # Constants
     "an epsilon that wraps around": (
         lambda x, w, b, z: x * lax.rsqrt(ms(x) + (jnp.int32(1103515245) * 4).astype(float)),
@@ -294,6 +295,7 @@ KEPT = {
         "selects",
     ),
     # Matching
+    "differentiated": (lambda x, w, b, z: jax.jvp(rms, [x], [z]), "inside grad"),
     "squares of integers": (lambda x, w, b, z: over(ms(n := x.astype(int)), n), "int32"),
     "x and its transpose": (lambda x, w, b, z: over(ms(x), x + x.mT), "not a norm"),
     "two divisors": (lambda x, w, b, z: x * (1 / root(x) + lax.rsqrt(ms(x) + 1)), "not a norm"),
