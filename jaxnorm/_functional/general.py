@@ -81,11 +81,11 @@ def _compute(plan: Plan, with_statistics: bool, multiplies_by_mask: bool, arrays
     inputs = arrays | {n: spread(spec, x, arrays[n]) for n in ("scale", "bias") if n in arrays}
     if "mask" in arrays:
         inputs["mask"] = arrays["mask"].astype(bool)
-    if multiplies_by_mask:  # the backends select by it, so the scale brings in the NaN
+    if multiplies_by_mask:  # the backends select by it, so the bias brings in the NaN
         masked = lax.stop_gradient(spread(spec, x, x) * spread(spec, x, arrays["mask"]))
         padding = jnp.where(inputs["mask"], 0, masked)
         zero_or_nan = _total(plan, jnp.sum(padding, spec.reduced, keepdims=True))
-        inputs["scale"] = inputs.get("scale", 1) + zero_or_nan
+        inputs["bias"] = inputs.get("bias", 0) + zero_or_nan
         features = {*spec.features, *(axis for axis, n in enumerate(zero_or_nan.shape) if n != 1)}
         plan = replace(plan, spec=replace(spec, features=tuple(sorted(features))))
     outputs = normalize(plan, inputs)

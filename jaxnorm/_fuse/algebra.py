@@ -31,6 +31,10 @@ class Factor(NamedTuple):
     atom: "Atom"
     layout: Layout
 
+    @property
+    def size(self) -> int:
+        return math.prod(n for n, _ in self.layout)
+
     def through(self, view: Layout) -> "Factor":
         return Factor(self.atom, compose(self.layout, view))
 
@@ -158,6 +162,8 @@ class Sum:
         return Sum((term, c) for term, c in self if condition({f.atom for f, _ in term}))
 
     def through(self, view: Layout) -> "Sum":
+        if len(view) == 1 and view[0][1] == 1 and all(f.size == view[0][0] for f in self.factors()):
+            return self  # most views change nothing
         return Sum((product((f.through(view), power) for f, power in term), c) for term, c in self)
 
     def ratio(self, other: "Sum", tolerance: float) -> float | None:
@@ -262,9 +268,10 @@ class Statistics:
         self.count = total(Sum.number(1))
         self.mean = total(self.x) * self.count.reciprocal()
         self.mean_square = total(self.x * self.x) * self.count.reciprocal()
+        self._centred_var = self.mean_square - self.mean * self.mean
 
     def var(self, center: bool) -> Sum:
-        return self.mean_square - self.mean * self.mean if center else self.mean_square
+        return self._centred_var if center else self.mean_square
 
     def normalized(self, divisor: Divisor) -> Sum:
         deviations = self.x - self.mean if divisor.center else self.x

@@ -24,6 +24,11 @@ _SUMS = ("reduce_sum", "dot_general", "psum", "psum_invariant")
 _HUGE = 1e15
 
 
+def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA would turn some products with a mask into a `where`, which hides NaN."""
+    return jax.jit(function, compiler_options={"xla_disable_hlo_passes": "algsimp"})
+
+
 def _is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
@@ -41,7 +46,7 @@ def _sum_across(array: Array, axes: Any, axis_index_groups: Any = None) -> Array
     return lax.all_gather(array, axes)[members].sum(0)
 
 
-def _in_float64(equation: Equation, operands: list[Array]) -> list[Array]:
+def _off_the_mesh(equation: Equation, operands: list[Array], **changes: Any) -> list[Array]:
     name, params = equations.name_of(equation), equation.params
     if name in _IDENTITIES:
         return operands
@@ -49,15 +54,21 @@ def _in_float64(equation: Equation, operands: list[Array]) -> list[Array]:
         return [_sum_across(array, **params) for array in operands]
     if name in equations.WITH_OWN_JVP:  # its body is typed, and a region has no other such rule
         return [jax.nn.relu(*operands)]
-    changes = dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
-    for option in ("new_dtype", "preferred_element_type"):
-        if params.get(option) is not None and _is_float(params[option]):
-            changes[option] = np.dtype(np.float64)
+    unsharded = dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+    return equations.bind(equation, operands, **unsharded, **changes)
+
+
+def _in_float64(equation: Equation, operands: list[Array]) -> list[Array]:
     if equations.kind_of(equation) == "norm":  # one of our own layers, which is its own definition
         operands = [
             a.astype(type_of(v).dtype) for a, v in zip(operands, equation.invars, strict=True)
         ]
-    return equations.bind(equation, operands, **changes)
+    changes = {
+        option: np.dtype(np.float64)
+        for option in ("new_dtype", "preferred_element_type")
+        if equation.params.get(option) is not None and _is_float(equation.params[option])
+    }
+    return _off_the_mesh(equation, operands, **changes)
 
 
 class Results(NamedTuple):
@@ -82,7 +93,7 @@ class Checker:
         self,
         patch: Patch,
         shards: Mapping[Hashable, int],
-        compile: Callable[..., Any] = jax.jit,
+        compile: Callable[..., Any] = _as_written,
     ) -> None:
         self.patch, self.shards = patch, shards
         made = {variable for equation in patch.region for variable in equation.outvars}
@@ -100,7 +111,12 @@ class Checker:
         return known[atom] if atom in known else known[self.patch.twins[atom]]
 
     def _call(self, arrays: Sequence[Array]) -> list[Array]:
-        read = partial(self._read, dict(zip(self.inputs, arrays, strict=True)))
+        known = dict(zip(self.inputs, arrays, strict=True))
+        read = partial(self._read, known)
+        staying = equations.live_equations(self.patch.region, self.patch.inputs)
+        for equation in filter(staying.__contains__, self.patch.region):
+            results = _off_the_mesh(equation, list(map(read, equation.invars)))
+            known.update(zip(equation.outvars, results, strict=True))
         return on_plain_arrays(self.patch.replacement, list(map(read, self.patch.inputs)))
 
     def _region(self, arrays: Sequence[Array], largest_sum: Array) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -94,6 +95,7 @@ def special_option(equation: Equation) -> str | None:
     return None
 
 
+@cache
 def precision(dtype: Any) -> tuple[int, int]:
     """The bits of exponent and of mantissa, or zeros for a dtype that is no float."""
     if not jnp.issubdtype(dtype, jnp.floating):

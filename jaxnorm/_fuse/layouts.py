@@ -8,6 +8,7 @@ reshape changes no layout, and two layouts are equal exactly if they pick the sa
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,11 +50,13 @@ def broadcast(shape: Shape, target: Shape, axes: Sequence[int]) -> Layout:
     return merged((size, strides.get(axis, 0)) for axis, size in enumerate(target))
 
 
+@lru_cache(maxsize=4096)
 def span(layout: Layout) -> int:
     """How many different elements it picks."""
     return math.prod(size for size, stride in layout if stride)
 
 
+@lru_cache(maxsize=4096)
 def compose(layout: Layout, view: Layout) -> Layout:
     """`layout`, as seen from an array that is a `view` of the one that it describes."""
     digits = []

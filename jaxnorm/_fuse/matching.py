@@ -159,7 +159,7 @@ def as_norm(read: Reading, value: Value) -> Norm:
     if not value.size == x.size == layouts.span(layout):
         raise Mismatch(_WRONG_AXES)
     formula = formula.through(layouts.inverse(layout, x.size))
-    statistics = Statistics(divisor.squares, place)
+    statistics = read.statistics(divisor.squares, place)
     if Factor(divisor, statistics.kept) not in formula.factors():
         raise Mismatch(_WRONG_AXES)
     unit = (statistics.x * Sum.of(divisor, statistics.kept, -1)).reciprocal()

@@ -125,13 +125,14 @@ class Placer:
         result, whole = norm.result, layouts.whole(norm.x.size)
         outputs = {result: Output("y", result.type, result.shape, norm.layout)}
         latest = min(result.index, self._first_read.get(result, result.index + 1) - 1)
-        replaced = set(norm.steps)
+        replaced, operands = set(norm.steps), norm.operands
         for step in reversed(norm.steps):
             for value in step.results:
                 readers = [user.index for user in value.users if user not in replaced]
                 if value in self._first_read:
                     readers.append(self._first_read[value] - 1)
-                if value is result or value in self._made_at or not (readers or value.is_result):
+                is_needed = readers or value.is_result or value in operands
+                if value is result or value in self._made_at or not is_needed:
                     continue
                 output = None
                 if value.original is norm.x:

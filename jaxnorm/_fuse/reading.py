@@ -48,6 +48,7 @@ class Reading:
         self.obstacles: dict[Value, Mismatch] = {}  # why a step that involves x was not read
         # Constants may differ as much as a few roundings make them.
         self.tolerance = 1e-14 if x.dtype.itemsize == 8 else 1e-6
+        self._statistics: dict[tuple[Total, Layout], Statistics] = {}
         self._depth = 0
 
     def __call__(self, value: Value) -> Sum:
@@ -136,10 +137,15 @@ class Reading:
         views = (broadcast(v.shape, shape, range(len(v.shape))) for v in step.operands)
         return [self(v).through(view) for v, view in zip(step.operands, views, strict=True)]
 
+    def statistics(self, squares: Total, layout: Layout) -> Statistics:
+        if (squares, layout) not in self._statistics:
+            self._statistics[squares, layout] = Statistics(squares, layout)
+        return self._statistics[squares, layout]
+
     def variance(self, sum_: Sum) -> Variance:
         totals = ((atom, layout) for atom, layout in sum_.factors() if isinstance(atom, Total))
         for squares, layout in [(total, layout) for total, layout in totals if total.power == 2]:
-            statistics = Statistics(squares, layout)
+            statistics = self.statistics(squares, layout)
             varying = sum_ - Sum.number(sum_.constant())
             for center in (False, True):
                 gain = varying.ratio(statistics.var(center).through(layout), self.tolerance)

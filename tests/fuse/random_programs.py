@@ -87,7 +87,7 @@ class Writer:
             lambda: [jnp.sin(value)],
             lambda: [(jnp.int32(1103515245) * k).astype(value.dtype) * 1e-9 for k in (3, 5)],
             lambda: [value.astype("float32") * k for k in (1, 2)],
-            lambda: [jnp.where(value > 0, value, 0), jax.jit(jnp.cumsum)(value)],
+            lambda: [jnp.where(value > 0, 2 * value, value), jax.jit(jnp.cumsum)(value)],
             lambda: [jnp.cos(value)][:0],  # it is never read
         ]
         extras += self.pick(*ways, *[list] * 5)()

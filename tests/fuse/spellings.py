@@ -89,6 +89,12 @@ def skip_after_average(x, w, b, z):
     return jax.nn.relu(y + shortcut), first, second
 
 
+def deviations_as_skip(x, w, b, z):
+    m = mean(x)
+    d = x - m
+    return d * lax.rsqrt(mean(d * d) + EPS) + d, jnp.sin(m)
+
+
 def with_statistics(x, w, b, z):
     m, v = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
     penalty = jnp.sum(m**2 + jnp.log(v))
@@ -212,6 +218,12 @@ NORMS = {
     "masked deviations": (masked_deviations, [B, "mask", "scale"]),
     "scale after the average": (scale_after_average, [B, "scale", "bias"]),
     "skip after the average": (skip_after_average, [B], [B, "skip", "relu"]),
+    "its sum as its skip": (lambda x, w, b, z: rms(t := x + z) + t, [R, "skip"]),
+    "its deviations as its skip": (deviations_as_skip, [L]),
+    "an addend as its bias": (
+        lambda x, w, b, z: rms(w + (v := b[None][0])) + v,
+        [R, "residual", "bias"],
+    ),
     "stopped scale": (lambda x, w, b, z: rms(x) * lax.stop_gradient(w), [R, "scale"]),
 }
 
