@@ -16,7 +16,7 @@ except (ImportError, AttributeError) as error:
 
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._freeze import freeze
-from jaxnorm.nnx._fusing import audit, fuse
+from jaxnorm.nnx._fuse import audit, fuse
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._patch import patch
 from jaxnorm.nnx._recalibrate import recalibrate
