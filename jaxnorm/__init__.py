@@ -5,7 +5,6 @@ The Flax modules are in `jaxnorm.linen` and `jaxnorm.nnx`, and Equinox's in `jax
 
 from jaxnorm import _pickles, porting  # noqa: F401
 from jaxnorm._backends.cpu.library import load_kernels
-from jaxnorm._core.explain import explain
 from jaxnorm._core.routing import BackendChoice, use_backend
 from jaxnorm._functional.batch import batch_norm, batch_renorm, fold_batch_norm, renorm_schedule
 from jaxnorm._functional.group import group_norm, instance_norm
@@ -22,8 +21,8 @@ from jaxnorm._functional.running_moments import (
 from jaxnorm._functional.spectral import spectral_norm
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
-from jaxnorm._fuse.functions import audit, fuse
 from jaxnorm._fuse.report import Audit
+from jaxnorm._models.entry import audit, explain, fuse
 
 __version__ = "0.4.0"
 

@@ -21,14 +21,15 @@ ALLOWED = {
     "_core": {"_backends"},
     "_functional": {"_backends", "_core"},
     "_fuse": {"_backends", "_core", "_functional"},
+    "_models": {"_core", "_fuse", "flax"},
     "_pickles": {"_functional"},
-    "__init__": BELOW_MODULES | {"porting", "_fuse", "_pickles"},
+    "__init__": BELOW_MODULES | {"porting", "_fuse", "_models", "_pickles"},
     "__main__": BELOW_MODULES | {"_check"},
     "_check": BELOW_MODULES | {"flax"},
     "porting": BELOW_MODULES - {"__init__"},
     "_modules": BELOW_MODULES | {"flax"},
-    "linen": BELOW_MODULES | {"flax", "_modules", "_pickles"},
-    "nnx": BELOW_MODULES | {"flax", "_modules", "_pickles", "_fuse", "linen"},
+    "linen": BELOW_MODULES | {"flax", "_models", "_modules", "_pickles"},
+    "nnx": BELOW_MODULES | {"flax", "_modules", "_pickles", "linen"},
     "equinox": BELOW_MODULES,
 }
 
@@ -55,7 +56,7 @@ def test_imports_run_one_way(part):
                 assert target in ALLOWED[part] | {part} | bridged, f"{path} imports {target}"
             elif package in ("flax", "jax"):
                 assert package == "jax" or "flax" in ALLOWED[part], f"{path} imports Flax"
-            elif (package, part) != ("equinox", "equinox"):
+            elif package not in (part, path.stem):  # such as Keras, in _models/keras.py
                 assert package in {"numpy", *sys.stdlib_module_names}, f"{path} imports {package}"
 
 
@@ -142,11 +143,13 @@ def test_linen_needs_no_nnx():
     subprocess.run([sys.executable, Path(__file__).with_name("linen_alone.py")], check=True)
 
 
-def test_importing_starts_no_backend_and_no_flax():
+def test_importing_starts_no_backend_and_no_framework():
     script = """
 import sys, jax, jaxnorm, jaxnorm.porting
-assert not {"flax", "equinox", "torch", "jax.experimental.pallas"} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
+jaxnorm.audit(jaxnorm.fuse(jax.nn.standardize), jax.ShapeDtypeStruct((8, 64), "float32"))
+others = {"flax", "equinox", "haiku", "keras", "torch", "jax.experimental.pallas"}
+assert not others & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -8,20 +8,57 @@ run, arrays take the tracers' places, and what was stored goes into the original
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
 
 from jaxnorm._core.trees import with_its_object
 
-Store = dict[Any, Any] | list[Any]  # what can be assigned to: an object's attributes are a dict
+
+class Guarded(Protocol):
+    """The contents of a `node`, such as an NNX module, that only its own trace may change."""
+
+    node: Any
+
+    def twin(self) -> Any:
+        """A shallow copy of the node, which the current trace may change."""
+
+    def check(self) -> None:
+        """Raises unless the current trace may change the node."""
+
+    def copy(self) -> dict[Any, Any]: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+    def __delitem__(self, key: Any) -> None: ...
+
+
+@functools.singledispatch
+def guarded(node: Any) -> Any:
+    """A `Guarded`, for the classes that are registered here, and otherwise None."""
+    return None
+
+
+Store = dict[Any, Any] | list[Any] | Guarded  # what can be assigned to: attributes are a dict
 Images = dict[int, tuple[Any, Any]]  # by its id, an object and what it is replaced by
 
 _ATOMS = (Tracer, jax.Array, np.ndarray, str, bytes, int, float, type, ModuleType, FunctionType)
+
+_trace_state: ContextVar[Any] = ContextVar("trace_state", default=None)
+
+
+def is_in_traced_call() -> bool:
+    """Whether a `TracedCall` records what runs now, with no transform in between."""
+    return get_opaque_trace_state() == _trace_state.get()
+
+
+def name_of(fn: Any) -> str:
+    name = getattr(fn, "__name__", None)
+    return name if isinstance(name, str) else type(fn).__name__
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -49,9 +86,15 @@ def _children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
 
 
 def _mapped(node: Any, on_leaf: Callable[[Any], Any], images: Images) -> Any:
-    """Like `jax.tree.map`, but a node stays the same object unless a leaf under it changes."""
+    """Like `jax.tree.map`, but a node stays the same object unless it is guarded or has changed."""
     if id(node) in images:
         return images[id(node)][1]
+    if store := guarded(node):
+        twin, contents = store.twin(), store.copy()
+        images[id(node)] = node, twin
+        new = {key: _mapped(value, on_leaf, images) for key, value in contents.items()}
+        Change.between(guarded(twin), contents, new).apply()
+        return twin
     if (found := _children(node)) is None:
         return on_leaf(node)
     images[id(node)] = node, node
@@ -64,12 +107,24 @@ def _mapped(node: Any, on_leaf: Callable[[Any], Any], images: Images) -> Any:
 def _store_of(node: Any) -> Store | None:
     if isinstance(node, dict | list):
         return node
-    attributes = None if isinstance(node, _ATOMS) else getattr(node, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else None
+    if isinstance(node, _ATOMS):
+        return None
+    attributes = getattr(node, "__dict__", None)
+    return guarded(node) or (attributes if isinstance(attributes, dict) else None)
+
+
+def _id_of(store: Store | None) -> int:
+    return id(store.node if _is_guarded(store) else store)
+
+
+def _is_guarded(store: Store | None) -> TypeGuard[Guarded]:
+    return not (store is None or isinstance(store, dict | list))
 
 
 def _contents(store: Store) -> dict[Any, Any]:
-    return dict(store) if isinstance(store, dict) else dict(enumerate(store))
+    if isinstance(store, list):
+        return dict(enumerate(store))
+    return dict(store) if isinstance(store, dict) else store.copy()
 
 
 def _reachable(roots: Iterable[Any], known: Iterable[int] = ()) -> dict[int, Any]:
@@ -85,9 +140,13 @@ def _reachable(roots: Iterable[Any], known: Iterable[int] = ()) -> dict[int, Any
             pending += [node.func, *node.args, *node.keywords.values()]
         if (store := _store_of(node)) is not None:
             pending += _contents(store).values()
-        if store is not node and (children := _children(node)):
+        if store is not node and not _is_guarded(store) and (children := _children(node)):
             pending += children[0]
     return found
+
+
+def holds_arrays(node: Any) -> bool:
+    return any(isinstance(held, jax.Array | np.ndarray) for held in _reachable([node]).values())
 
 
 class Change(NamedTuple):
@@ -119,7 +178,7 @@ class _Snapshot:
         self.objects = _reachable([call])
         stores = (_store_of(node) for node in self.objects.values())
         self._stores = [(store, _contents(store)) for store in stores if store is not None]
-        # No assignment to these can be repeated. NNX's variables are among them.
+        # No assignment to these can be repeated.
         sealed = (node for node in self.objects.values() if _store_of(node) is None)
         nodes = (node for node in sealed if not isinstance(node, tuple) and _children(node))
         self._sealed = [(node, _tracers_in(node)) for node in nodes]
@@ -131,12 +190,17 @@ class _Snapshot:
         """
         found = [Change.between(store, old, _contents(store)) for store, old in self._stores]
         found = [change for change in found if change.assigned or change.deleted]
-        stored = _reachable(change.assigned for change in found if id(change.store) not in copies)
+        stored = _reachable(
+            change.assigned for change in found if _id_of(change.store) not in copies
+        )
         if not any(isinstance(node, Tracer) for node in stored.values()):
-            return [change for change in found if id(change.store) in copies]
+            return [change for change in found if _id_of(change.store) in copies]
+        self.restore()
+        return found
+
+    def restore(self) -> None:
         for store, old in self._stores:
             Change.between(store, _contents(store), old).apply()
-        return found
 
     def check_sealed(self) -> None:
         for node, tracers in self._sealed:
@@ -151,7 +215,7 @@ def _tracers_in(tree: Any) -> list[Tracer]:
 def _lost_update(node: Any) -> TypeError:
     return TypeError(
         f"fuse: the function changes a {type(node).__name__} in its arguments, and that update "
-        "would be lost. Use jaxnorm.nnx.fuse for an NNX module, or else return the new value."
+        "would be lost. Return the new value instead."
     )
 
 
@@ -163,7 +227,7 @@ class TracedCall:
         self.arrays: list[Any] = []
         self._copied(self._collect, {})
         trace = functools.partial(self._trace)
-        trace.__name__ = getattr(fn, "__name__", type(fn).__name__)  # type: ignore[attr-defined]
+        trace.__name__ = name_of(fn)  # type: ignore[attr-defined]
         self.jaxpr = jax.make_jaxpr(trace)(*self.arrays)
 
     def _collect(self, array: Any) -> Any:
@@ -173,10 +237,8 @@ class TracedCall:
     def _copied(self, replace: Callable[[Any], Any], images: Images) -> tuple[Any, Any]:
         """The call, with its inputs replaced. A function's own arrays are constants to it."""
         fn, arguments = self._call
-        fn = _mapped(fn, lambda leaf: replace(leaf) if _is_abstract(leaf) else leaf, {})
-        return fn, _mapped(
-            arguments, lambda leaf: replace(leaf) if _is_traced(leaf) else leaf, images
-        )
+        arguments = _mapped(arguments, lambda a: replace(a) if _is_traced(a) else a, images)
+        return _mapped(fn, lambda a: replace(a) if _is_abstract(a) else a, images), arguments
 
     def _trace(self, *tracers: Tracer) -> list[Tracer]:
         copies: Images = {}
@@ -187,17 +249,22 @@ class TracedCall:
         self._images: Images = {key: (node, node) for key, node in snapshot.objects.items()}
         self._images |= {id(copy): (copy, node) for node, copy in copies.values()}
         self._images |= {id(t): (t, array) for t, array in zip(tracers, self.arrays, strict=True)}
-        shared = {id(_store_of(node)) for node in _reachable([self._call]).values()}
-        copied = {id(_store_of(node)) for node in snapshot.objects.values()} - shared
+        shared = {_id_of(_store_of(node)) for node in _reachable([self._call]).values()}
+        copied = {_id_of(_store_of(node)) for node in snapshot.objects.values()} - shared
+        token = _trace_state.set(get_opaque_trace_state())
         try:
             self._result = fn(*args, **kwargs)
             snapshot.check_sealed()
+        except BaseException:
+            snapshot.restore()
+            raise
         finally:
-            changes = snapshot.take_back(copied)
-        originals = {id(_store_of(copy)): _store_of(node) for node, copy in copies.values()}
+            _trace_state.reset(token)
+        originals = {_id_of(_store_of(copy)): _store_of(node) for node, copy in copies.values()}
         self._changes = []
-        for change in changes:
-            store = originals.get(id(change.store)) if id(change.store) in copied else change.store
+        for change in snapshot.take_back(copied):
+            key = _id_of(change.store)
+            store = originals.get(key) if key in copied else change.store
             if store is None:  # a pytree made it for its copy
                 raise _lost_update(change.store)
             self._changes.append(change._replace(store=store))
@@ -208,6 +275,9 @@ class TracedCall:
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """Makes the call's updates and returns its result, given the outputs of the jaxpr."""
+        for change in self._changes:  # all are made, or none
+            if _is_guarded(change.store):
+                change.store.check()
         for tracer, output in zip(self._outputs, outputs, strict=True):
             array = output if isinstance(output, jax.Array | Tracer) else jnp.asarray(output)
             self._images[id(tracer)] = tracer, array

@@ -1,9 +1,8 @@
-"""`fuse` and `audit`, for functions of arrays."""
+"""Runs a traced call with its norms replaced, or says why there are none."""
 
-import functools
+import sys
 import warnings
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
@@ -11,89 +10,54 @@ from jaxnorm._fuse import equations
 from jaxnorm._fuse.arguments import TracedCall
 from jaxnorm._fuse.matching import DIFFERENTIATED
 from jaxnorm._fuse.patch import Patch
-from jaxnorm._fuse.report import Audit, rows
+from jaxnorm._fuse.report import rows
 from jaxnorm._fuse.splicing import splice
-from jaxnorm._fuse.survey import Survey, survey
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from jaxnorm._fuse.survey import Nested, Survey, survey
 
 
-def check_callable(name: str, fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(f"{name}: fn is {fn!r:.80}, but must be a function, such as a loss.")
+def run_fused(call: TracedCall, name: str | None, is_model: bool = False) -> Any:
+    """The call's result. If it has no norm to fuse, this warns of `name`, unless that is None."""
+    found = survey(call.jaxpr)
+    if name and not found.count(Patch) and (cause := _why_unchanged(found, is_model)):
+        warn(f"fuse: {name} has no norm to fuse, so it runs as it is. {cause}")
+    spliced = splice(call.jaxpr, found)
+    return call.finish(jax.core.eval_jaxpr(spliced.jaxpr, spliced.consts, *call.arrays))
 
 
-def fuse(fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns `fn` with each norm in it running on jaxnorm, whoever wrote it and however.
-
-    It traces `fn`, proves by algebra which steps add up to a layer, RMS, batch, group, instance or
-    L2 norm, and puts one call in their place. That call also applies the scale and the bias, an add
-    before or after, and a ReLU or SiLU. The result is the same function up to rounding, with the
-    same derivatives. Code that cannot be proved a norm stays as it is, and `audit` tells why.
-
-    Put it inside `grad`, and put `jit` around both. If it finds no norm to fuse, it warns.
-
-    Args:
-        fn: A pure function, such as a loss or `model.apply`. The arrays among its arguments are
-            traced. All else, such as `train=True`, passes through, and so for its results.
-
-    Example:
-        ```python
-        import jax, jax.numpy as jnp, jaxnorm
+def warn(message: str) -> None:
+    """Points at the code that called jaxnorm."""
+    level = 1
+    while sys._getframe(level).f_globals.get("__name__", "").startswith("jaxnorm."):
+        level += 1
+    warnings.warn(message, stacklevel=level + 1)
 
 
-        def loss(scale, x):
-            y = x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * scale
-            return jnp.sin(y).sum()
-
-
-        grads = jax.jit(jax.grad(jaxnorm.fuse(loss)))(jnp.ones(64), jnp.ones((8, 64)))
-        ```
-    """
-    check_callable("fuse", fn)
-
-    @functools.wraps(fn, updated=())
-    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        call = TracedCall(fn, args, kwargs)
-        found = survey(call.jaxpr)
-        if not found.count(Patch):
-            _warn(fn, found)
-        spliced = splice(call.jaxpr, found)
-        return call.finish(jax.core.eval_jaxpr(spliced.jaxpr, spliced.consts, *call.arrays))
-
-    return fused
-
-
-def _warn(fn: Any, surveyed: Survey) -> None:
+def _why_unchanged(surveyed: Survey, is_model: bool) -> str | None:
+    """None if the user has nothing to mend."""
     found = list(rows(surveyed))
     if any(row.status == "fused" for row in found):
-        return
-    cause = (
+        return None
+    if found:
+        first = found[0]
+        return f"The norm at {first.file}:{first.line} is kept, as {first.reason}. See audit."
+    if any(equations.went_through(equation, "jvp") for equation in surveyed.equations):
+        return f"If it has one, {DIFFERENTIATED}."
+    if is_model and _has_stored_variance(surveyed):
+        return None
+    return (
         "Nothing in it divides an array by statistics that it takes from that array. Batch norm in "
         "evaluation does not, and needs no fusing. Complex arrays are not read."
     )
-    if found:
-        first = found[0]
-        cause = f"The norm at {first.file}:{first.line} is kept, as {first.reason}. See audit."
-    elif any(equations.went_through(equation, "jvp") for equation in surveyed.equations):
-        cause = f"If it has one, {DIFFERENTIATED}."
-    name = getattr(fn, "__name__", type(fn).__name__)
-    warnings.warn(f"fuse: {name} has no norm to fuse, so it runs as it is. {cause}", stacklevel=3)
 
 
-def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
-    """Tells what `fuse(fn)(*args, **kwargs)` would fuse, what it would keep, and why.
-
-    It only traces, so `jax.ShapeDtypeStruct`s will do for the arrays.
-
-    Example:
-        ```python
-        import jax, jaxnorm
-
-        report = jaxnorm.audit(jax.nn.standardize, jax.ShapeDtypeStruct((8, 64), "float32"))
-        assert str(report).endswith("1 of 1 fused")
-        ```
-    """
-    check_callable("audit", fn)
-    return Audit(tuple(rows(survey(TracedCall(fn, args, kwargs).jaxpr))))
+def _has_stored_variance(surveyed: Survey) -> bool:
+    """A batch norm in evaluation shows only as the root of an array that comes from no sum."""
+    from_sums: set[Any] = set()
+    for equation in surveyed.equations:
+        name, inputs = equations.name_of(equation), equations.variables(equation.invars)
+        if name in ("reduce_sum", "dot_general") or not from_sums.isdisjoint(inputs):
+            from_sums.update(equation.outvars)
+        elif name in ("sqrt", "rsqrt") and equation.outvars[0].aval.shape:
+            return True
+    bodies = (body for site in surveyed.sites if isinstance(site, Nested) for body in site.surveys)
+    return any(map(_has_stored_variance, bodies))

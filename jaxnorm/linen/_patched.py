@@ -9,11 +9,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
 import jax
 from flax import linen as nn
 
+from jaxnorm._models.function import Fused
 from jaxnorm._modules.patching import Adapters, merge_adapters, warn_of_nothing
 from jaxnorm.linen._intercept import PatchNnx, patching, recording
 
@@ -90,7 +92,7 @@ def _own_methods(cls: Any) -> list[str]:
     return [
         name
         for name in dir(cls)
-        if inspect.isfunction(inspect.getattr_static(cls, name))
+        if isinstance(inspect.getattr_static(cls, name), FunctionType | Fused)
         and (name == "__call__" or name not in taken)
     ]
 

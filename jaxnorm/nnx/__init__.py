@@ -14,9 +14,9 @@ except (ImportError, AttributeError) as error:
         "The functions and jaxnorm.linen work without NNX."
     ) from error
 
+from jaxnorm import audit, fuse
 from jaxnorm.nnx._batch import BatchNorm, BatchRenorm, start_finetuning
 from jaxnorm.nnx._freeze import freeze
-from jaxnorm.nnx._fuse import audit, fuse
 from jaxnorm.nnx._labels import param_labels
 from jaxnorm.nnx._patch import patch
 from jaxnorm.nnx._recalibrate import recalibrate
