@@ -44,7 +44,7 @@ def _describe() -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxnorm", description=__doc__)
-    meaning = "also check every layer against float64, time it beside Flax, and give a verdict"
+    meaning = "also check every layer and fuse against float64, time the layers, and give a verdict"
     parser.add_argument("--check", action="store_true", help=meaning)
     should_check, backends = parser.parse_args().check, _describe()
     if not should_check:

@@ -11,6 +11,7 @@ from jaxnorm.__main__ import main
 from jaxnorm._backends.cpu import calls
 from jaxnorm._check import accuracy, speed, verdict
 from jaxnorm._functional import stats
+from jaxnorm._fuse import roots
 
 
 @pytest.fixture
@@ -70,6 +71,13 @@ def test_wrong_running_statistics_are_found_in_each_dtype(monkeypatch):
     accuracy.check({"xla": (faults := accuracy.Faults())})
     jax.clear_caches()
     assert len(faults.wrong) == 3 and "of float16" in faults.wrong[2]
+
+
+def test_a_fuse_that_finds_nothing_is_reported(monkeypatch):
+    monkeypatch.setattr(accuracy, "CASES", [c for c in accuracy.CASES if "fuse" in c.name][:1])
+    monkeypatch.setattr(roots, "squared_value", lambda step: None)
+    accuracy.check({"xla": (faults := accuracy.Faults())})
+    assert len(faults.broken) == 3 and "LayerNorm has no norm to fuse" in faults.broken[0]
 
 
 def test_the_race_is_in_float32_in_64_bit_mode(x64, monkeypatch):

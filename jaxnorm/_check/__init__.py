@@ -1,1 +1,1 @@
-"""`python -m jaxnorm --check`: whether the layers are right on this machine, and how fast."""
+"""`python -m jaxnorm --check`: whether the layers and `fuse` are right here, and how fast."""

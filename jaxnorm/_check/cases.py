@@ -1,5 +1,6 @@
 """The calls that are checked and timed."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,6 +63,26 @@ def _standardized_weights(dy: np.ndarray, x: np.ndarray) -> exact.Results:
     return exact.standardize(dy, x, np.ones(1), np.zeros(1), axes=[0], epsilon=1e-5)[:2]
 
 
+def _flax(cls: Any, **options: Any) -> Layer:
+    def layer(x: Array, scale: Array, bias: Array) -> Array:
+        variables = {"params": {"scale": scale, "bias": bias}}
+        variables["batch_stats"] = {"mean": bias, "var": scale}
+        return cls(dtype=x.dtype, **options).apply(variables, x, mutable="batch_stats")[0]
+
+    return layer
+
+
+def _fused(cls: Any, **options: Any) -> Layer:
+    """Flax's layer as a fused model. It fails if `fuse` warns that it found no norm."""
+
+    def layer(*arrays: Array) -> Array:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "fuse: ")
+            return _flax(jaxnorm.fuse(cls), **options)(*arrays)
+
+    return layer
+
+
 def _bare(name: str, layer: Layer, reference: Callable[..., exact.Results]) -> Case:
     return Case(name, _MATRIX, layer, reference, has_parameters=False)
 
@@ -99,6 +120,13 @@ CASES = [
     _bare("standardize_weights", jaxnorm.standardize_weights, _standardized_weights),
     _bare("spectral_norm", _spectral_norm, exact.spectral),
     _bare("standardize", _running, exact.running),
+    Case("fuse of Flax's LayerNorm", (77, 1000), _fused(nn.LayerNorm), _by_row),
+    Case(
+        "fuse of Flax's BatchNorm",
+        _IMAGES,
+        _fused(nn.BatchNorm, use_running_average=False),
+        partial(_by_row, axes=[0, 1, 2], epsilon=1e-5),
+    ),
 ]
 
 
@@ -107,15 +135,6 @@ class Race(NamedTuple):
     example: Shape  # the batch is as large as the device calls for
     layer: Layer
     flax: Layer
-
-
-def _flax(cls: Any, **options: Any) -> Layer:
-    def layer(x: Array, scale: Array, bias: Array) -> Array:
-        variables = {"params": {"scale": scale, "bias": bias}}
-        variables["batch_stats"] = {"mean": bias, "var": scale}
-        return cls(dtype=x.dtype, **options).apply(variables, x, mutable="batch_stats")[0]
-
-    return layer
 
 
 RACES = [
