@@ -61,6 +61,13 @@ def name_of(fn: Any) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
+def _as_tree(fn: Any) -> Any:
+    """A method or a `partial` as a pytree, so that what it holds is copied like an argument."""
+    if type(fn) is functools.partial:
+        return jax.tree_util.Partial(operator.call, _as_tree(fn.func), *fn.args, **fn.keywords)
+    return with_its_object(fn)
+
+
 def _is_traced(leaf: Any) -> bool:
     """An array, unless it is of NumPy's integers that JAX would cut to 32 bits."""
     if not isinstance(leaf, np.ndarray):
@@ -223,12 +230,13 @@ class TracedCall:
     """`fn(*args, **kwargs)` as a `jaxpr` of the `arrays`. Until `finish`, no object has changed."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._call = with_its_object(fn), (args, kwargs)
+        self._call = _as_tree(fn), (args, kwargs)
         self.arrays: list[Any] = []
         self._copied(self._collect, {})
         trace = functools.partial(self._trace)
         trace.__name__ = name_of(fn)  # type: ignore[attr-defined]
-        self.jaxpr = jax.make_jaxpr(trace)(*self.arrays)
+        with jax.check_tracer_leaks(False):  # this object holds them on purpose, until `finish`
+            self.jaxpr = jax.make_jaxpr(trace)(*self.arrays)
 
     def _collect(self, array: Any) -> Any:
         self.arrays.append(array)
@@ -282,16 +290,24 @@ class TracedCall:
             array = output if isinstance(output, jax.Array | Tracer) else jnp.asarray(output)
             self._images[id(tracer)] = tracer, array
         for change in self._changes:
-            change._replace(assigned=self._real(change.assigned)).apply()
+            change._replace(assigned=self._real_values(change.assigned)).apply()
         return self._real(self._result)
 
     def _real(self, node: Any) -> Any:
         return _mapped(node, self._with_real_attributes, self._images)
+
+    def _real_values(self, contents: dict[Any, Any]) -> dict[Any, Any]:
+        """A new dict among them is changed in place, since an object out of sight may hold it."""
+        for value in contents.values():
+            if type(value) is dict and id(value) not in self._images:
+                self._images[id(value)] = value, value
+                value.update(self._real_values(value))
+        return {key: self._real(value) for key, value in contents.items()}
 
     def _with_real_attributes(self, leaf: Any) -> Any:
         """An object that the function made, and that is no pytree, is changed in place."""
         if store := _store_of(leaf):
             self._images[id(leaf)] = leaf, leaf
             contents = _contents(store)
-            Change.between(store, contents, self._real(contents)).apply()
+            Change.between(store, contents, self._real_values(contents)).apply()
         return leaf

@@ -57,7 +57,7 @@ def _has_stored_variance(surveyed: Survey) -> bool:
         name, inputs = equations.name_of(equation), equations.variables(equation.invars)
         if name in ("reduce_sum", "dot_general") or not from_sums.isdisjoint(inputs):
             from_sums.update(equation.outvars)
-        elif name in ("sqrt", "rsqrt") and equation.outvars[0].aval.shape:
+        elif name in ("sqrt", "rsqrt") and getattr(equation.outvars[0].aval, "ndim", None):
             return True
     bodies = (body for site in surveyed.sites if isinstance(site, Nested) for body in site.surveys)
     return any(map(_has_stored_variance, bodies))

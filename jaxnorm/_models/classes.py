@@ -15,16 +15,17 @@ def is_fused(cls: type) -> bool:
     return ORIGIN in vars(cls)
 
 
-def fused_methods(cls: type, base: type, main: str = "__call__") -> dict[str, Fused]:
-    """`main`, and the public methods that `cls` adds to its framework's `base`."""
+def public_methods(cls: type, base: type) -> list[str]:
+    """The names of those that `cls` adds to its framework's `base`, `__call__` among them."""
     taken = {*dir(base), *getattr(cls, "__dataclass_fields__", ())}
-    names = [name for name in dir(cls) if name not in taken and not name.startswith("_")]
-    methods = {name: inspect.getattr_static(cls, name, None) for name in [main, *names]}
-    return {
-        name: Fused(getattr(cls, name), is_minor=name != main)
-        for name, method in methods.items()
-        if _is_method(method)
-    }
+    added = (name for name in dir(cls) if name not in taken)
+    public = (name for name in added if name == "__call__" or not name.startswith("_"))
+    return [name for name in public if _is_method(inspect.getattr_static(cls, name))]
+
+
+def fused_methods(cls: type, base: type) -> dict[str, Fused]:
+    names = public_methods(cls, base)
+    return {name: Fused(getattr(cls, name), is_minor=name != "__call__") for name in names}
 
 
 def _is_method(attribute: Any) -> bool:
@@ -36,10 +37,10 @@ def _is_method(attribute: Any) -> bool:
 
 def subclass(cls: type, namespace: dict[str, Any], **options: Any) -> type:
     # The name stays, since linen names a submodule and its variables after it.
-    namespace = {"__doc__": cls.__doc__, ORIGIN: cls, **namespace}
+    kept = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace = {**kept, ORIGIN: cls, **namespace}
     fused = pickling.metaclass(type(cls))(cls.__name__, (cls,), namespace, **options)
     fused.__reduce_ex__ = _reduce_model
-    pickling.fused_classes.add(fused)
     return fused
 
 

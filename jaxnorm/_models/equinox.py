@@ -18,7 +18,7 @@ class Equinox(Framework):
             return _fused_class(model)
         if hasattr(model, "__wrapped__"):  # a method, or a result of `filter_jit` or the like
             return FusedTree(model)
-        return classes.as_instance_of(_fused_class(type(model)), model)
+        return classes.as_instance_of(_fused_class(model.__class__), model)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -31,7 +31,8 @@ class Fused:
 
     def __init__(self, fn: Function, is_minor: bool = False) -> None:
         # Frameworks mark a function by its attributes, as `nn.compact` does.
-        functools.update_wrapper(self, fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
+        has_marks = isinstance(fn, FunctionType | MethodType)
+        functools.update_wrapper(self, fn, updated=["__dict__"] if has_marks else [])
         self._is_minor = is_minor
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any
 
-import keras
+import keras  # type: ignore[import-untyped]
 
 from jaxnorm._models import classes, pickling
 from jaxnorm._models.frameworks import Framework, Function, Run
@@ -98,12 +98,22 @@ def _masking() -> Any:
 
 
 def _fuse_methods(model: Any, is_minor: bool) -> None:
-    if "call" not in vars(model) or not is_minor:
-        methods = classes.fused_methods(type(model), keras.Model, main="call")
-        methods["call"] = Fused(type(model).call, is_minor)
-        vars(model).update({name: MethodType(method, model) for name, method in methods.items()})
-    if isinstance(model, keras.Model):  # these were compiled with the methods as they were
-        model.train_function = model.test_function = model.predict_function = None
+    for name in {"call", *classes.public_methods(type(model), keras.Model)}:
+        method = getattr(model, name)
+        if callable(method) and not isinstance(method, Fused):
+            vars(model)[name] = Fused(_bound(method, model), is_minor or name != "call")
+    for step in ("train", "test", "predict"):
+        if getattr(model, f"{step}_function", None) is not None:  # compiled with the old methods
+            setattr(model, f"{step}_function", None)
+            # `jit` may still have its trace of the step, unless that is another object.
+            vars(model)[f"{step}_step"] = functools.partial(getattr(model, f"{step}_step"))
+
+
+def _bound(method: Function, model: Any) -> MethodType:
+    """`Fused` knows a model by its method. The user may have put a mere function in its place."""
+    if isinstance(method, MethodType) and method.__self__ is model:
+        return method
+    return MethodType(lambda _, *args, **kwargs: method(*args, **kwargs), model)
 
 
 def _with_effects(model: Any, call: Function) -> tuple[Any, ...]:

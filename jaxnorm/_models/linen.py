@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from jaxnorm._models import classes
+from jaxnorm._models import classes, pickling
 from jaxnorm._models.frameworks import Framework, Function, Run
 from jaxnorm._models.function import Fused
 
@@ -18,7 +18,7 @@ class Linen(Framework):
     def fuse(self, model: Any) -> Any:
         if isinstance(model, type):
             return _fused_class(model)
-        twin = classes.as_instance_of(_fused_class(type(model)), model)
+        twin = classes.as_instance_of(_fused_class(model.__class__), model)
         if "apply" in vars(twin):  # as after `model.apply = jax.jit(model.apply)`
             vars(twin)["apply"] = Fused(twin.apply)
         if model.scope is None:
@@ -53,7 +53,8 @@ def _fused_class(cls: Any) -> type:
     methods["__eq__"] = lambda self, other: type(self) is type(other) and cls.__eq__(self, other)
     # Linen has wrapped the methods once already, and would write its own `__init__` and `__hash__`.
     namespace = {name: nn.nowrap(method) for name, method in methods.items()}
-    return classes.subclass(cls, namespace | {"__init__": cls.__init__, "__hash__": cls.__hash__})
+    namespace |= {"__init__": cls.__init__, "__hash__": cls.__hash__}
+    return pickling.fused_classes.add(classes.subclass(cls, namespace))
 
 
 FRAMEWORK = Linen()

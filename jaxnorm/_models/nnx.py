@@ -8,8 +8,8 @@ from flax import errors, nnx
 from flax.nnx.pytreelib import PytreeState
 
 from jaxnorm._fuse.arguments import guarded
-from jaxnorm._models import classes
-from jaxnorm._models.frameworks import Framework
+from jaxnorm._models import classes, pickling
+from jaxnorm._models.frameworks import Framework, Function
 
 _VALUE = object()  # a key that no metadata has
 
@@ -20,7 +20,7 @@ class Nnx(Framework):
     def fuse(self, model: Any) -> Any:
         if isinstance(model, type):
             return _fused_class(model)
-        twin: Any = object.__new__(_fused_class(type(model)))
+        twin: Any = object.__new__(_fused_class(model.__class__))
         # With one dict for both, even a flag on the model itself changes in both.
         object.__setattr__(twin, "__dict__", vars(model))
         return twin
@@ -30,8 +30,14 @@ class Nnx(Framework):
 def _fused_class(cls: type) -> type:
     if classes.is_fused(cls):
         return cls
-    methods = classes.fused_methods(cls, nnx.Module)
-    return classes.subclass(cls, methods, pytree=jax.tree_util.is_tree_node(cls))
+    methods = {name: _plain(fn) for name, fn in classes.fused_methods(cls, nnx.Module).items()}
+    fused = classes.subclass(cls, methods, pytree=jax.tree_util.is_tree_node(cls))
+    return pickling.fused_classes.add(fused)
+
+
+def _plain(method: Function) -> Function:
+    """`nnx.tabulate` takes only plain functions for methods."""
+    return functools.wraps(method, updated=())(lambda *args, **kwargs: method(*args, **kwargs))
 
 
 @guarded.register(nnx.Pytree)

@@ -50,11 +50,12 @@ class _Classes:
         self._by_name: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
 
-    def add(self, cls: type) -> None:
+    def add(self, cls: type) -> type:
         name = f"{cls.__name__.replace('.', '_')}_{next(self._numbers)}"
         self._by_name[name] = cls
         # Not this file's module, since `_modules` would take the class for one of our layers.
         cls.__module__, cls.__qualname__ = "jaxnorm", f"_models.pickling.fused_classes.{name}"
+        return cls
 
     def __getattr__(self, name: str) -> type:
         if name not in self._by_name:

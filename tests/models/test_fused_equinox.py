@@ -78,12 +78,14 @@ def test_it_trains_like_the_original_and_each_loads_the_others_checkpoint():
     assert_close(*outputs, floor=1)
 
 
+@pytest.mark.exhaustive
 def test_its_norms_are_on_the_kernels(kernels):
     model, state = eqx.nn.make_with_state(fuse(Net))()
     assert_on_kernels(apply, model, state)
     assert layers(model.encode, X[0]) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_an_eager_call_uses_up_its_state_as_the_original_does():
     model, state = eqx.nn.make_with_state(Net)()
     model = eqx.nn.inference_mode(model)
@@ -96,6 +98,7 @@ def test_an_eager_call_uses_up_its_state_as_the_original_does():
 @pytest.mark.parametrize(
     "duplicate", [*COPIES, fuse, lambda m: eqx.tree_at(lambda m: m.bias, m, m.bias)]
 )
+@pytest.mark.exhaustive
 def test_a_copy_is_fused(duplicate):
     model = eqx.nn.LayerNorm(8)
     twin = duplicate(fuse(model))
@@ -104,11 +107,13 @@ def test_a_copy_is_fused(duplicate):
     assert_close(twin(X[0]), model(X[0]), floor=1)
 
 
+@pytest.mark.exhaustive
 def test_it_exports():
     assert_exports(jax.vmap(fuse(eqx.nn.LayerNorm(8))), jax.vmap(eqx.nn.LayerNorm(8)))
 
 
 @pytest.mark.parametrize("wrap", [lambda net: net.encode, lambda net: eqx.filter_jit(net.norm)])
+@pytest.mark.exhaustive
 def test_a_method_or_a_transformed_module_still_trains(wrap):
     gradient = eqx.filter_grad(lambda model: error(model(X[0])))
     model = wrap(eqx.nn.make_with_state(Net)()[0])

@@ -52,6 +52,7 @@ def test_a_copy_is_fused(fn, duplicate):
     assert layers(duplicate(fn), X) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_it_exports():
     assert_exports(fuse(norm), norm)
 

@@ -58,17 +58,20 @@ def train(model):
     return losses, (params, state)
 
 
+@pytest.mark.exhaustive
 def test_it_trains_like_the_original_to_the_same_checkpoint():
     assert type(fuse(MODEL)) is hk.TransformedWithState and fuse(fuse(MODEL)) == fuse(MODEL)
     assert_trains_alike(train(fuse(MODEL)), train(MODEL))
 
 
+@pytest.mark.exhaustive
 def test_its_norms_are_on_the_kernels(kernels):
     arguments = *start(MODEL), KEY, X, True
     assert_on_kernels(fuse(MODEL).apply, *arguments)
     assert len(jaxnorm.audit(MODEL, *arguments).rows) == 2
 
 
+@pytest.mark.exhaustive
 def test_it_copies_and_exports():
     model = hk.transform(encode)
     params, fused = model.init(KEY, X), fuse(model)
@@ -86,6 +89,7 @@ def test_each_function_of_a_multi_transform_is_fused():
     assert layers(model.apply["encode"], model.init(KEY, X), None, X) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_the_warning_names_the_model_and_spares_evaluation():
     def plain(x, train):
         return hk.BatchNorm(True, True, 0.9)(x, train) if x.ndim == 2 else x

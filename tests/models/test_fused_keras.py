@@ -1,17 +1,16 @@
-import copy
 import os
 
 import jax
 import numpy as np
 import pytest
 from models_support import (
+    COPIES,
     STEPS,
     X,
     assert_exports,
     assert_on_kernels,
     assert_trains_alike,
     layers,
-    pickled,
 )
 from support import assert_close
 
@@ -93,11 +92,8 @@ def train(model):
     return np.float32(history.get("error") or history["loss"]), model.get_weights()
 
 
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
-
-
-@pytest.mark.parametrize("build", [sequential, *slow(functional, Subclassed, OwnStep)])
+@pytest.mark.parametrize("build", [sequential, functional, Subclassed, OwnStep])
+@pytest.mark.slow
 def test_it_trains_like_the_original(build, patches):
     ours = train(compiled(fuse(build())))
     assert len(patches) >= 2
@@ -115,9 +111,11 @@ def test_fit_evaluate_and_predict_are_fused_after_they_have_run(patches):
         ]
         for use in uses:
             use()
+        old.append((model.train_function, model.test_function))  # as a traceback may keep them
         model = wrap(model)
         return [(use(), len(patches)) for use in uses]
 
+    old = []
     ours, theirs = run(fuse), run(lambda model: model)
     assert 0 < ours[0][1] < ours[1][1] < ours[2][1]
     assert_close([result for result, _ in ours], [result for result, _ in theirs], floor=1)
@@ -137,6 +135,15 @@ def test_an_eager_call_keeps_its_updates_and_losses():
         return y, model.losses, model.layers[0].losses, [v.value for v in model.variables]
 
     assert_close(run(fuse(sequential())), run(sequential()), floor=1)
+
+
+@pytest.mark.exhaustive
+def test_a_call_that_the_user_replaced_is_the_one_that_is_fused():
+    model = sequential()
+    model.call = lambda x, **_: 2 * model.layers[-1](x)
+    want = model(X)
+    assert layers(fuse(model), X) == ["layer_norm"]
+    assert_close(model(X), want, floor=1)
 
 
 def test_an_error_leaves_it_whole():
@@ -162,7 +169,8 @@ def test_masks_pass_into_and_out_of_it():
     assert_close(run(fuse), run(lambda model: model), floor=1)
 
 
-@pytest.mark.parametrize("build", [sequential, *slow(functional, Subclassed)])
+@pytest.mark.parametrize("build", [sequential, functional, Subclassed])
+@pytest.mark.exhaustive
 def test_it_is_saved_as_the_original_is(build, tmp_path):
     model = fuse(build())
     want = model(X)
@@ -177,7 +185,8 @@ def test_it_is_saved_as_the_original_is(build, tmp_path):
     assert type(keras.models.clone_model(model)) is type(model)
 
 
-@pytest.mark.parametrize("duplicate", [pickled, *slow(copy.deepcopy, copy.copy)])
+@pytest.mark.parametrize("duplicate", COPIES)
+@pytest.mark.exhaustive
 def test_a_copy_is_fused(duplicate):
     model = fuse(sequential())
     twin = duplicate(model)
@@ -185,6 +194,20 @@ def test_a_copy_is_fused(duplicate):
     assert_close(twin.get_weights(), model.get_weights())
 
 
+@pytest.mark.slow
+def test_a_method_of_its_own_may_call_fit_and_predict():
+    class Estimator(Subclassed):
+        def learn(self, x, y):
+            self.fit(x, y, 16, epochs=2, shuffle=False, verbose=0)
+            return self.predict(x, verbose=0)
+
+    def run(model):
+        return model(X), compiled(model).learn(X, Y), model.get_weights()
+
+    assert_close(run(fuse(Estimator())), run(Estimator()), floor=1)
+
+
+@pytest.mark.exhaustive
 def test_it_exports():
     assert_exports(fuse(sequential()), sequential())
 

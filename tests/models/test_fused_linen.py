@@ -101,6 +101,7 @@ def test_it_trains_like_the_original_and_each_loads_the_others_checkpoint(variab
     )
 
 
+@pytest.mark.exhaustive
 def test_its_norms_are_on_the_kernels(variables, kernels):
     assert_on_kernels(fuse(Net()), variables, X, train=True)
     assert not layers(Net(), variables, X, train=True)
@@ -115,10 +116,12 @@ def test_it_is_the_same_kind_of_thing():
 
 
 @pytest.mark.parametrize("method", ["encode", Net.encode, lambda net, x: net.norm(x)])
+@pytest.mark.exhaustive
 def test_other_methods_are_fused(variables, method):
     assert layers(fuse(Net()).apply, variables, X, method=method) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_eager_calls(variables):
     assert_close(fuse(Net()).init(KEY, X), variables)
     assert_close(fuse(Net()).apply(variables, X), Net().apply(variables, X), floor=1)
@@ -162,7 +165,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.pairwise(most=3)
+@pytest.mark.exhaustive
 def test_a_submodule_keeps_its_names_updates_and_random_numbers(use):
     class Parent(nn.Module):
         wrap: object
@@ -185,6 +188,7 @@ def test_a_submodule_keeps_its_names_updates_and_random_numbers(use):
     assert layers(ours)[:2] == ["batch_norm", "layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_a_submodule_from_setup_is_fused(variables):
     class Parent(nn.Module):
         def setup(self):
@@ -197,6 +201,23 @@ def test_a_submodule_from_setup_is_fused(variables):
     assert layers(Parent().apply, given, X) == ["layer_norm"] * 2
 
 
+def test_a_submodule_may_call_its_parents_layers():
+    class Parent(nn.Module):
+        wrap: object
+
+        def setup(self):
+            self.shared = nn.LayerNorm()
+
+        @nn.compact
+        def __call__(self, x):
+            return self.shared(self.wrap(nn.Sequential([lambda x: self.shared(x)]))(x))
+
+    variables = Parent(fuse).init(KEY, X)
+    models = Parent(fuse), Parent(lambda same: same)
+    assert_close(*(m.apply(variables, X, capture_intermediates=True) for m in models), floor=1)
+
+
+@pytest.mark.exhaustive
 def test_an_error_leaves_a_bound_model_whole(variables):
     def fail(net):
         net(X, True)
@@ -211,6 +232,7 @@ def test_an_error_leaves_a_bound_model_whole(variables):
 
 
 @pytest.mark.parametrize("duplicate", [*COPIES, lambda x: pickled(x, cloudpickle.dumps)])
+@pytest.mark.exhaustive
 def test_a_copy_is_fused(variables, duplicate):
     assert duplicate(fuse(Net(0.5))) == fuse(Net(0.5))
     assert duplicate(Decorated()) == Decorated()
@@ -222,16 +244,19 @@ def test_its_class_pickles(dumps):
     assert pickled([fuse(Net), Decorated], dumps) == [fuse(Net), Decorated]
 
 
+@pytest.mark.exhaustive
 def test_an_apply_that_was_jitted_in_place_is_fused(variables):
     model = Net()
     model.apply = jax.jit(model.apply)
     assert layers(fuse(model).apply, variables, X) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_it_exports(variables):
     assert_exports(*(functools.partial(m.apply, variables) for m in (fuse(Net()), Net())))
 
 
+@pytest.mark.exhaustive
 def test_it_goes_with_patch(variables):
     for model in (fuse(jaxnorm.linen.patch(Net())), jaxnorm.linen.patch(fuse(Net()))):
         assert layers(pickle.loads(pickle.dumps(model)), variables, X) == layers(

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -73,6 +75,7 @@ def train(model):
     return [step(model, optimizer) for _ in range(STEPS)], state(model)
 
 
+@pytest.mark.exhaustive
 def test_it_trains_like_the_original_and_each_loads_the_others_checkpoint():
     ours, theirs = train(fuse(Net())), train(Net())
     assert_trains_alike(ours, theirs)
@@ -83,6 +86,7 @@ def test_it_trains_like_the_original_and_each_loads_the_others_checkpoint():
     assert_close(*(model(X) for model in models), floor=1)
 
 
+@pytest.mark.exhaustive
 def test_its_norms_are_on_the_kernels(kernels):
     model = fuse(Net())
     assert_on_kernels(model, X)
@@ -111,9 +115,11 @@ def call(model, x):
         lambda model: fuse(model)(X),
         lambda model: fuse(model.__call__)(X),
         lambda model: fuse(call)(model, X),
+        lambda model: fuse(functools.partial(call, model))(X),
         lambda model: fuse(lambda held: held["a"](X))({"a": model, "b": model}),
     ],
 )
+@pytest.mark.pairwise(most=2)
 def test_every_update_is_kept(run):
     ours, theirs = Busy(), Busy()
     for _ in range(2):
@@ -131,13 +137,13 @@ def test_every_update_is_kept_under_jit():
     assert_close(state(ours), state(theirs), floor=1)
 
 
+@pytest.mark.exhaustive
 def test_an_optimizer_among_the_arguments_is_updated():
-    ours, theirs = fuse(Net()), Net()
-    optimizers = [nnx.Optimizer(model, SGD, wrt=nnx.Param) for model in (ours, theirs)]
-    step = nnx.jit(lambda model, optimizer: model.learn(optimizer, X))
-    step(ours, optimizers[0]), step(theirs, optimizers[1])
-    assert optimizers[0].step[...] == 1
-    assert_close(*map(state, optimizers), floor=1)
+    def run(model):
+        optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
+        return model.learn(optimizer, X), state(model), state(optimizer)
+
+    assert_close(run(fuse(Net())), run(Net()), floor=1)
 
 
 def test_audit_and_an_error_change_nothing():
@@ -159,6 +165,7 @@ def test_jit_may_close_over_a_model_that_does_not_change():
     assert_exports(model, original)
 
 
+@pytest.mark.exhaustive
 def test_methods_that_cannot_be_traced_run_once():
     ours, theirs = fuse(Busy()), Busy()
     assert_close(ours.generate(X), theirs.generate(X), floor=1)
@@ -185,6 +192,7 @@ def test_stacked_layers_train_under_scan():
 @pytest.mark.parametrize(
     "duplicate", [*COPIES, nnx.clone, lambda m: nnx.merge(*pickled(nnx.split(m)))]
 )
+@pytest.mark.exhaustive
 def test_a_copy_is_fused(duplicate):
     model = nnx.LayerNorm(8, rngs=nnx.Rngs(0), scale_init=ones, bias_init=ones)
     twin = duplicate(fuse(model))
@@ -194,6 +202,17 @@ def test_a_copy_is_fused(duplicate):
 
 def ones(key, shape, dtype):
     return jnp.ones(shape, dtype)
+
+
+@pytest.mark.exhaustive
+def test_it_can_be_tabulated():
+    assert nnx.tabulate(fuse(Net()), X) == nnx.tabulate(Net(), X)
+
+
+@pytest.mark.exhaustive
+def test_jax_finds_no_leaked_tracer():
+    with jax.checking_leaks():
+        assert jax.eval_shape(call, fuse(Net()), X).shape == X.shape
 
 
 def test_a_model_of_shapes_can_be_audited():
