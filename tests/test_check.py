@@ -73,6 +73,7 @@ def test_wrong_running_statistics_are_found_in_each_dtype(monkeypatch):
     assert len(faults.wrong) == 3 and "of float16" in faults.wrong[2]
 
 
+@pytest.mark.exhaustive
 def test_a_fuse_that_finds_nothing_is_reported(monkeypatch):
     monkeypatch.setattr(accuracy, "CASES", [c for c in accuracy.CASES if "fuse" in c.name][:1])
     monkeypatch.setattr(roots, "squared_value", lambda step: None)

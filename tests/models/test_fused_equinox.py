@@ -65,6 +65,7 @@ def train(model, state):
     return losses, (model, state)
 
 
+@pytest.mark.exhaustive
 def test_it_trains_like_the_original_and_each_loads_the_others_checkpoint():
     model, state = eqx.nn.make_with_state(Net)()
     starts = (fuse(model), state), (model, state)
@@ -105,6 +106,12 @@ def test_a_copy_is_fused(duplicate):
     assert isinstance(twin, eqx.nn.LayerNorm) and type(twin) is type(fuse(model))
     assert jax.tree.leaves_with_path(twin)[0][0] == jax.tree.leaves_with_path(model)[0][0]
     assert_close(twin(X[0]), model(X[0]), floor=1)
+
+
+def test_it_has_the_gradients_of_the_original():
+    model = eqx.nn.LayerNorm(8)
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda model: error(jax.vmap(model)(X))))
+    assert_close(arrays(gradient(fuse(model))), arrays(gradient(model)), floor=1)
 
 
 @pytest.mark.exhaustive

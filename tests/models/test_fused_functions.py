@@ -48,6 +48,7 @@ def test_it_equals_one_that_is_made_again_so_jit_does_not_trace_again():
 
 @pytest.mark.parametrize("duplicate", COPIES)
 @pytest.mark.parametrize("fn", [fuse(norm), decorated, fuse(Tree(X[0]))])
+@pytest.mark.pairwise(most=3)
 def test_a_copy_is_fused(fn, duplicate):
     assert layers(duplicate(fn), X) == ["layer_norm"]
 

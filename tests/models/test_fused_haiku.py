@@ -80,6 +80,7 @@ def test_it_copies_and_exports():
     assert_exports(*(functools.partial(m.apply, params, None) for m in (fused, model)))
 
 
+@pytest.mark.exhaustive
 def test_each_function_of_a_multi_transform_is_fused():
     def functions():
         norm = hk.LayerNorm(-1, True, True)

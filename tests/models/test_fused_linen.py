@@ -129,6 +129,7 @@ def test_eager_calls(variables):
         assert_close([bound(X), bound(X)], [Net().apply(variables, X)] * 2, floor=1)
 
 
+@pytest.mark.exhaustive
 def test_a_method_that_needs_values_runs_with_the_same_random_numbers(variables):
     ours, theirs = (m.bind(variables, rngs={"dropout": KEY}) for m in (fuse(Net()), Net()))
     assert_close(ours.generate(X), theirs.generate(X), floor=1)
@@ -201,6 +202,7 @@ def test_a_submodule_from_setup_is_fused(variables):
     assert layers(Parent().apply, given, X) == ["layer_norm"] * 2
 
 
+@pytest.mark.exhaustive
 def test_a_submodule_may_call_its_parents_layers():
     class Parent(nn.Module):
         wrap: object

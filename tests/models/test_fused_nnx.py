@@ -59,7 +59,7 @@ class Busy(Net):
 
     def generate(self, x):
         y = self(x)
-        return y if y.sum() > 0 else -y
+        return y if y[0, 0] > 0 else -y
 
     def policy(self, shift):
         return lambda x: self.encode(x) + 2 * shift
@@ -173,6 +173,7 @@ def test_methods_that_cannot_be_traced_run_once():
     assert_close(state(ours), state(theirs), floor=1)
 
 
+@pytest.mark.exhaustive
 def test_a_call_that_cannot_be_traced_warns():
     model = nnx.Sequential(lambda x: x * float(x[0, 0]))
     with pytest.warns(UserWarning, match="Sequential needs the values"):
