@@ -25,29 +25,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[BackendChoice]:
-    """Tells which backend each layer in `function(*args, **kwargs)` gets, and why.
-
-    The call is traced and lowered as `jax.jit` would, but not run. Arrays and
-    `jax.ShapeDtypeStruct`s among the arguments are traced, and everything else is static.
-
-    Args:
-        function: One of the layers, or anything that calls them, such as a training step. An NNX
-            module or its method is called on a copy, so its state stays as it is.
-        *args: Its positional arguments.
-        **kwargs: Its keyword arguments.
-
-    Returns:
-        One choice for each call, in order. The body of a loop counts once.
-
-    Example:
-        ```python
-        import jax.numpy as jnp, jaxnorm
-
-        x = jnp.ones((512, 768))
-        (choice,) = jaxnorm.explain(jaxnorm.layer_norm, x, mask=x > 0)
-        assert choice.backend == "xla"
-        ```
-    """
+    """The public `explain`, for a function. It traces and lowers the call as `jax.jit` would."""
     arrays, rebuild = split_arrays((with_its_object(function), args, kwargs))
 
     def call(arrays: list[Any]) -> Any:

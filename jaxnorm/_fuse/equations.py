@@ -230,7 +230,7 @@ def may_donate(equation: Equation) -> bool:
 
 def is_small_jit(equation: Equation) -> bool:
     """A jitted function such as `jnp.var`: short, of kinds that we know, and with no options."""
-    if equation.primitive.name != "jit":
+    if equation.primitive.name != "jit" or not equation.outvars:
         return False
     params, body = equation.params, equation.params["jaxpr"]
     if len(body.eqns) > _LONGEST_INLINED or body.consts or may_donate(equation):

@@ -62,6 +62,7 @@ def test_the_other_equations_are_the_same_and_in_order():
         t = jnp.sin(x) + x
         m, var = mean(t), t.var(-1, keepdims=True)
         jnp.tan(w)  # nothing reads it
+        jax.jit(lambda: None)()
         first, second = jnp.exp(var), jnp.where(w > 0, w, 1)
         y = (t - m) * lax.rsqrt(var + 1e-3) * (1 + w)
         return y + jnp.cos(x), first, second, w.astype("bfloat16"), w.astype("bfloat16")
@@ -90,6 +91,7 @@ STRICT = {
     "no jit": jax.disable_jit,
     "checks": partial(jax.enable_checks, True),
     "NaN": partial(jax.debug_nans, True),
+    "leaks": jax.checking_leaks,
     "promotion": partial(jax.numpy_dtype_promotion, "strict"),
 }
 

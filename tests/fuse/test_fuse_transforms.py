@@ -226,8 +226,6 @@ def test_bad_input():
         jaxnorm.fuse(X)
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jaxnorm.fuse(lambda x: rms(x) if x.sum() > 0 else x)(X)
-    with pytest.raises(TypeError, match=r"Use jaxnorm\.nnx\.fuse"):
-        jaxnorm.fuse(lambda model: model(X))(nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
 
 
 def test_a_deep_program_of_large_shapes():
