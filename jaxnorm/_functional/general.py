@@ -40,7 +40,7 @@ def normalize_axes(
         policy: What happens to padding.
         with_statistics: Whether to return the statistics.
         multiplies_by_mask: Whether padding that is not finite makes the statistics NaN, as it does
-            where code multiplies by its mask. That mask may be of numbers.
+            where code multiplies by its mask.
         **options: Those of `plan_call`.
     """
     x = arrays["x"]
@@ -79,11 +79,8 @@ def _total(plan: Plan, values: Array) -> Array:
 def _compute(plan: Plan, with_statistics: bool, multiplies_by_mask: bool, arrays: Arrays) -> Arrays:
     spec, x = plan.spec, arrays["x"]
     inputs = arrays | {n: spread(spec, x, arrays[n]) for n in ("scale", "bias") if n in arrays}
-    if "mask" in arrays:
-        inputs["mask"] = arrays["mask"].astype(bool)
     if multiplies_by_mask:  # the backends select by it, so the bias brings in the NaN
-        masked = lax.stop_gradient(spread(spec, x, x) * spread(spec, x, arrays["mask"]))
-        padding = jnp.where(inputs["mask"], 0, masked)
+        padding = jnp.where(arrays["mask"], 0, lax.stop_gradient(spread(spec, x, x)) * 0)
         zero_or_nan = _total(plan, jnp.sum(padding, spec.reduced, keepdims=True))
         inputs["bias"] = inputs.get("bias", 0) + zero_or_nan
         features = {*spec.features, *(axis for axis, n in enumerate(zero_or_nan.shape) if n != 1)}

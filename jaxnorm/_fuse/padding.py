@@ -26,22 +26,23 @@ class Behaviour(NamedTuple):
     """Of a result or a statistic."""
 
     leaks: bool = False  # whether NaN in the padding of x reaches the valid positions
+    leaks_if_empty: bool = False  # whether it comes through a sum where all is padding
     is_nan_if_empty: bool = False
 
 
 def spread(
-    steps: Sequence[Step], origins: Collection[Value], start: Where, reach: Where = Where.EVERYWHERE
+    steps: Sequence[Step], origins: Collection[Value], gated: Where = Where.PADDING
 ) -> dict[Value, Where]:
-    """Where each value is NaN, if the origins are at `start`. A sum takes it to all of `reach`."""
-    found = dict.fromkeys(origins, start)
+    """Where each value is NaN, if the origins' padding is. A `where` hides what is `gated`."""
+    found = dict.fromkeys(origins, Where.PADDING)
     for step in steps:
         where = Where.NOWHERE
         for operand in sources(step).values:
             where |= found.get(operand.original, Where.NOWHERE)
         if is_gate(step):
-            where &= ~Where.PADDING
+            where &= ~gated
         elif where and _adds_up(step):
-            where = reach
+            where = Where.EVERYWHERE
         for value in step.results:
             found.setdefault(value.original, where)
     return found
@@ -67,10 +68,15 @@ def behaviours(read: Reading, steps: Sequence[Step]) -> dict[Value, Behaviour]:
             may_be_zero = all(map(is_count, atoms)) and any(isinstance(a, Total) for a in atoms)
             if may_be_zero and not read.has_floor(divisor):
                 undefined.append(step.results[0].original)
-    leaked = spread(steps, [read.x], Where.PADDING)
-    empty = spread(steps, undefined, Where.PADDING, reach=Where.PADDING)
+    leaked = spread(steps, [read.x])
+    leaked_if_empty = spread(steps, [read.x], gated=Where.EVERYWHERE)
+    if_empty = spread(steps, undefined, gated=Where.EVERYWHERE)
     return {
-        value: Behaviour(Where.VALID in leaked[value.original], bool(empty[value.original]))
+        value: Behaviour(
+            leaks=Where.VALID in leaked[value.original],
+            leaks_if_empty=Where.VALID in leaked_if_empty[value.original],
+            is_nan_if_empty=bool(if_empty[value.original]),
+        )
         for step in steps
         for value in step.results
     }
@@ -78,4 +84,4 @@ def behaviours(read: Reading, steps: Sequence[Step]) -> dict[Value, Behaviour]:
 
 def is_hidden(steps: Sequence[Step], source: Value, result: Value) -> bool:
     """Whether a `where` keeps the padding of `source` out of the result."""
-    return not spread(steps, [source.original], Where.PADDING)[result.original]
+    return not spread(steps, [source.original])[result.original]

@@ -104,6 +104,9 @@ class Placer:
         behaviours: defaultdict[Value, Behaviour] = defaultdict(Behaviour)
         if norm.mask and not norm.is_own_layer:
             behaviours.update(padding.behaviours(norm.read, norm.steps))
+        leaks, leaks_if_empty, is_nan_if_empty = behaviours[norm.result]
+        if leaks != leaks_if_empty and not is_nan_if_empty:
+            raise Mismatch("it masks its mean by a product, but all else by where")
         outputs, latest = self._outputs(norm, shares, behaviours)
         earliest, prelude = self._operands_before(norm, latest, outputs.keys())
         # Inside an inlined `jit`, the call would keep it from being put back whole.

@@ -100,7 +100,7 @@ def _operands(call: Replacement, arrays: Sequence[Array]) -> Arrays:
     if call.skip:
         operands["skip"] = placed(call.skip)
     if call.mask:
-        operands["mask"] = placed(call.mask)
+        operands["mask"] = arranged(call.mask).astype(bool)
     return operands
 
 

@@ -29,6 +29,7 @@ class Writer:
         self.dtype = pick("float32", "float32", "bfloat16", "float64")
         self.is_rounded = self.dtype == "bfloat16"
         self.shards = pick(None, None, None, "apart", "together")  # under `shard_map`
+        self.xla_may_hide_nan = False  # by turning a product with a mask into a `where`
         self.floors_count = pick(0, 1)
         rank = pick(1, 2, 2, 3, 3, 4)
         self.shape = (
@@ -108,7 +109,9 @@ class Writer:
             full = jnp.broadcast_to(mask, v.shape).astype(v.dtype)
             count = self.step(self.across(full.sum(axes, keepdims=True)))
             count = jnp.maximum(count, 1) if self.floors_count else count
-            masked = v * full if self.pick(0, 1) else jnp.where(mask, v, 0)
+            is_product = self.pick(0, 1)
+            self.xla_may_hide_nan |= is_product and mask.size == v.size
+            masked = v * full if is_product else jnp.where(mask, v, 0)
             return self.step(self.across(self.step(masked).sum(axes, keepdims=True)) / count)
         ways = [
             lambda: v.mean(axes, keepdims=True),
@@ -222,7 +225,7 @@ def assert_agree(results, tolerance, special, checks_gradients):
         differs &= ~(np.isnan(got) & np.isnan(own))
         if special and math.isinf(special):  # `check_patch` knows which of these are allowed
             differs &= np.isfinite(got)
-        assert not differs.any(), f"NaN or infinity, given {special}"
+        assert not differs.any(), f"given {special}: {got[differs]} should be {own[differs]}"
         assert distance(got, exact) <= tolerance + 2 * distance(own, exact), f"given {special}"
     if checks_gradients and not (special and math.isinf(special)):
         for got, own, exact in zip(grads, own_grads, exact_grads, strict=True):
@@ -262,13 +265,17 @@ def outcome(seed):
             assert str(programs[0]) == str(programs[1])
             return kind, "kept"
         functions = [jaxnorm.fuse(function), function, *[widened] * (first.dtype == "bfloat16")]
-        run = jax.jit(lambda args: compared(functions, list(args)))
+        options = {"xla_disable_hlo_passes": "algsimp"} if writers[0].xla_may_hide_nan else {}
+        run = jax.jit(lambda args: compared(functions, list(args)), compiler_options=options)
         is_rounded = writers[0].is_rounded
         tolerance = 5e-2 if is_rounded else {"float32": 2e-4, "float64": 1e-9}[first.dtype]
         for special in (None, np.nan, np.nan, np.inf, -np.inf):
             data = args.copy()
             if special:
-                data[rng.integers(4)].flat[rng.integers(data[0].size)] = special
+                # The manual excepts an infinite scale.
+                data[rng.choice([0, 1, 3] if math.isinf(special) else 4)].flat[
+                    rng.integers(data[0].size)
+                ] = special
             results = run(data)
             # A spoiled step may be a kink of its own, which rounding can cross.
             checks_gradients = not (is_rounded and seed % 2)

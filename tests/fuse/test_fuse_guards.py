@@ -108,6 +108,12 @@ def scaled_by_its_variance(x):
     return (x - m) * lax.rsqrt(var + EPS) * scale
 
 
+def mixed_masking(x):
+    count = jnp.maximum(total(MASK, 1), 1)
+    d = jnp.where(MASK, x - total(x * MASK, 1) / count, 0)
+    return over(total(d * d, 1) / count, d)
+
+
 def checked(value, count, bound=0, otherwise=np.nan):
     return jnp.where(count > bound, value, otherwise)
 
@@ -313,6 +319,7 @@ KEPT = {
     ),
     "a single value": (lambda x, w, b, z: over(ms(y := x[..., :1]), y), "single value"),
     # Placing
+    "a product and a where": (lambda x, w, b, z: mixed_masking(x), "by a product"),
     "sharded statistics": (lambda x, w, b, z: over(split(ms(x), "i"), x), "sharding"),
     "a sharded transpose": (
         lambda x, w, b, z: over(ms(x), split(x.mT, None, "i").mT),

@@ -115,7 +115,7 @@ def test_each_statistic_treats_padding_as_it_was_written(first, second, first_co
 
     assert found(function, X, VALID) == [["instance_norm", "mask"]]
     with jaxnorm.use_backend("cpu", fallback=True):
-        assert_same_everywhere(lambda x: function(x, VALID), X.at[1, 4, 2].set(np.nan))
+        assert_same_everywhere(lambda x: function(x, VALID), X.at[1:3, 4, 2].set(np.nan))
 
 
 def test_an_empty_shard_counts_for_nothing(backend):
