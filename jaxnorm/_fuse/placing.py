@@ -134,7 +134,9 @@ class Placer:
                 readers = [user.index for user in value.users if user not in replaced]
                 if value in self._first_read:
                     readers.append(self._first_read[value] - 1)
-                is_needed = readers or value.is_result or value in operands
+                # Another norm that reads a twin of this value takes this one as its operand.
+                has_twin = any(t.step not in norm.steps for t in self.graph.twins.get(value, ()))
+                is_needed = readers or value.is_result or value in operands or has_twin
                 if value is result or value in self._made_at or not is_needed:
                     continue
                 output = None

@@ -95,6 +95,12 @@ def deviations_as_skip(x, w, b, z):
     return d * lax.rsqrt(mean(d * d) + EPS) + d, jnp.sin(m)
 
 
+def twin_deviations(x, w, b, z):
+    m = mean(x, 1)
+    d = x - m
+    return d * lax.rsqrt(mean(d * d, 1) + EPS), rms(x - m)
+
+
 def with_statistics(x, w, b, z):
     m, v = mean(x, (0, 1)), x.var((0, 1), keepdims=True)
     penalty = jnp.sum(m**2 + jnp.log(v))
@@ -224,6 +230,7 @@ NORMS = {
         lambda x, w, b, z: rms(w + (v := b[None][0])) + v,
         [R, "residual", "bias"],
     ),
+    "a twin of its deviations": (twin_deviations, [N], [R]),
     "stopped scale": (lambda x, w, b, z: rms(x) * lax.stop_gradient(w), [R, "scale"]),
 }
 
