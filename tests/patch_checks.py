@@ -125,7 +125,8 @@ def assert_only_patched(jaxpr, found, spliced):
     remaining = [with_new_bodies.get(tuple(e.outvars), e) for e in spliced]
     assert [e for e in remaining if e in set(expected)] == expected
     calls = [e for e in remaining if e not in owner_of and e not in found.owners]
-    assert sum(e.params.get("name") == "fused_norm" for e in calls) == len(patches)
+    # One norm's region can hold all of another's, which then needs no call.
+    assert bool(patches) <= sum(e.params.get("name") == "fused_norm" for e in calls) <= len(patches)
     assert all(e.params.get("name") == "fused_norm" or e.primitive.multiple_results for e in calls)
 
 

@@ -309,10 +309,12 @@ def test_values_that_pass_through_are_untouched():
     assert same is stamps and seconds == 1700000000 and still_wide is wide
 
 
-@pytest.mark.parametrize("name", ["whole", "with a neighbour", "no jit"])
+@pytest.mark.parametrize("name", ["large", "whole", "with a neighbour", "no jit"])
 def test_a_new_float_compiles_nothing(name):
     inner = jax.jit(lambda x, t, epsilon: x * lax.rsqrt(mean(x * x) + epsilon) * t)
+    large = jax.jit(lambda x, t, epsilon: jnp.sin(inner(x, t, epsilon)))
     function = {
+        "large": lambda x, t: large(x, t, 1e-3),
         "whole": lambda x, t: inner(x, t, 1e-3),
         "with a neighbour": lambda x, t: inner(x, t, 1e-3) + x,
         "no jit": lambda x, t: rms(x) * t,

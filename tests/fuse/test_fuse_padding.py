@@ -25,16 +25,17 @@ def backend(request):
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e30])
-def test_what_the_user_adds_to_padding_stays(low, backend):
-    def function(x):
-        return jax.nn.softmax(jax.nn.standardize(x, where=M) + jnp.where(M, 0, low))
+def test_what_the_user_adds_to_padding_stays(low):
+    x, mask = jnp.array([[1.0, 2, 3, 0]] * 2), jnp.stack([M, M])
 
-    x = jnp.array([1.0, 2, 3, 0])
-    assert jaxnorm.fuse(function)(x)[3] == 0
+    def function(x):
+        return jax.nn.softmax(jax.nn.standardize(x, where=mask) + jnp.where(mask, 0, low))
+
+    assert jaxnorm.fuse(function)(x)[0, 3] == 0
     assert_same_everywhere(function, x)
 
 
-def test_padding_of_minus_infinity_stays(backend):
+def test_padding_of_minus_infinity_stays():
     def function(x):
         return jax.nn.softmax(jax.nn.standardize(x, where=M))
 
