@@ -16,7 +16,7 @@ from jax.extend.core import Literal, Var
 
 from jaxnorm._fuse import equations
 from jaxnorm._fuse.equations import Equation, type_of
-from jaxnorm._fuse.patch import Patch
+from jaxnorm._fuse.patch import Patch, Region
 from jaxnorm._fuse.replacement import on_plain_arrays
 
 _IDENTITIES = ("pvary", "sharding_constraint", "jaxnorm_mark", "reduce_precision")
@@ -91,7 +91,7 @@ class Checker:
 
     def __init__(
         self,
-        patch: Patch,
+        patch: Region,
         shards: Mapping[Hashable, int],
         compile: Callable[..., Any] = _as_written,
     ) -> None:
@@ -102,6 +102,7 @@ class Checker:
         self.inputs = [variable for variable in dict.fromkeys(free) if variable not in made]
         self._exact = compile(partial(self._with_gradients, self._region))
         self._fused = compile(partial(self._with_gradients, self._call))
+        self._written = compile(partial(self._with_gradients, self._in_own_dtypes))
 
     def _read(self, known: Mapping[Var, Array], atom: Any) -> Array:
         if isinstance(atom, Literal):
@@ -111,6 +112,7 @@ class Checker:
         return known[atom] if atom in known else known[self.patch.twins[atom]]
 
     def _call(self, arrays: Sequence[Array]) -> list[Array]:
+        assert isinstance(self.patch, Patch)
         known = dict(zip(self.inputs, arrays, strict=True))
         read = partial(self._read, known)
         staying = equations.live_equations(self.patch.region, self.patch.inputs)
@@ -118,6 +120,15 @@ class Checker:
             results = _off_the_mesh(equation, list(map(read, equation.invars)))
             known.update(zip(equation.outvars, results, strict=True))
         return on_plain_arrays(self.patch.replacement, list(map(read, self.patch.inputs)))
+
+    def _in_own_dtypes(self, arrays: Sequence[Array]) -> list[Array]:
+        known = dict(zip(self.inputs, arrays, strict=True))
+        for equation in self.patch.region:
+            operands = [self._read(known, atom) for atom in equation.invars]
+            rounds = equation.primitive.name == "reduce_precision"
+            results = (equations.bind if rounds else _off_the_mesh)(equation, operands)
+            known.update(zip(equation.outvars, results, strict=True))
+        return [known[variable] for variable in self.patch.outputs]
 
     def _region(self, arrays: Sequence[Array], largest_sum: Array) -> list[Array]:
         """A sum that is larger than `largest_sum` becomes NaN."""
@@ -133,7 +144,7 @@ class Checker:
     def _with_gradients(
         self, run: Callable[..., list[Array]], arrays: list[Array], cotangents: Any, *options: Any
     ) -> Any:
-        places = self._differentiable()
+        places = self.differentiable()
 
         def function(moving: list[Array]) -> list[Array]:
             changed = dict(enumerate(arrays)) | dict(zip(places, moving, strict=True))
@@ -145,7 +156,7 @@ class Checker:
         values, pullback = jax.vjp(function, [arrays[i] for i in places])
         return values, pullback(cotangents)[0]
 
-    def _differentiable(self) -> list[int]:
+    def differentiable(self) -> list[int]:
         kinds = [_is_float(type_of(v).dtype) and v not in self.patch.masks for v in self.inputs]
         return [i for i, is_differentiable in enumerate(kinds) if is_differentiable]
 
@@ -156,6 +167,9 @@ class Checker:
 
     def fused(self, arrays: Any, cotangents: Any) -> Results:
         return Results(*jax.device_get(self._fused(list(arrays), list(cotangents))))
+
+    def written(self, arrays: Any, cotangents: Any) -> Results:
+        return Results(*jax.device_get(self._written(list(arrays), list(cotangents))))
 
     def errors(self, arrays: Sequence[Any], cotangents: Sequence[Any], floor: float = 0) -> Errors:
         """How far the call is from the region. Entries below `floor` may err as much as it may.

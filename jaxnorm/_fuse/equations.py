@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effec
 
 from jaxnorm._backends.operations import FORWARD
 from jaxnorm._core.primitive import operation_p
+from jaxnorm._fuse.packages import is_users
 
 T = TypeVar("T")
 Equation = JaxprEqn
@@ -48,7 +49,8 @@ _KNOWN_PARAMETERS = {
 
 # Their operands are their one body's inputs.
 _CALLS = ("jit", "closed_call", "remat2", "RematTraced", "shard_map")
-_LOOPS_AND_BRANCHES = ("scan", "Scan3", "while", "cond")
+SCANS = ("scan", "Scan3")
+LOOPS_AND_BRANCHES = (*SCANS, "while", "cond")
 WITH_OWN_JVP = ("custom_jvp_call", "CustomJVPTraced")
 WITH_OWN_DERIVATIVE = (*WITH_OWN_JVP, "custom_vjp_call", "CustomVJPTraced")
 _LONGEST_INLINED = 100  # equations
@@ -172,7 +174,7 @@ def is_call(equation: Equation) -> bool:
 
 def is_entered(equation: Equation) -> bool:
     """Whether its bodies may be replaced by others that compute the same."""
-    is_known = name_of(equation) in (*_CALLS, *_LOOPS_AND_BRANCHES)
+    is_known = name_of(equation) in (*_CALLS, *LOOPS_AND_BRANCHES)
     return is_known and not went_through(equation, "jvp")
 
 
@@ -256,11 +258,12 @@ def inlined(call: Equation) -> Iterator[Equation]:
         return atom if isinstance(atom, Literal) else renamed[atom]
 
     for equation in body.eqns:
+        source = equation.source_info if is_users(body.debug_info.func_filename) else outer
         names = outer.name_stack + equation.source_info.name_stack
         moved = equation.replace(
             invars=[read(atom) for atom in equation.invars],
             outvars=[renamed.setdefault(v, Var(v.aval)) for v in equation.outvars],
-            source_info=outer.replace(name_stack=names),
+            source_info=source.replace(name_stack=names),
         )
         yield from inlined(moved) if moved.primitive.name == "jit" else [moved]
     for inner, result in zip(body.outvars, call.outvars, strict=True):

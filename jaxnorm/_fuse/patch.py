@@ -21,21 +21,27 @@ from jaxnorm._fuse.replacement import Operand, Output, Parameter, Replacement
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
-    """`outputs = replacement(*inputs)`, which is what the `region` computes."""
+class Region:
+    """Equations of one jaxpr that can be run on their own."""
 
-    inputs: tuple[Any, ...]  # variables and literals
-    outputs: tuple[Var, ...]
-    replacement: Replacement
     region: tuple[Equation, ...]
-    anchor: Equation  # the root, or the call of one of our own layers
-    route: Route | None  # of that layer
-    position: int  # of the equation that the call goes before
-    prelude: tuple[Equation, ...]  # these prepare its parameters, and move there with it
+    outputs: tuple[Var, ...]
     # What is known of the variables that the region reads.
     numbers: Mapping[Var, float]
     masks: frozenset[Var]
     twins: Mapping[Var, Var]
+
+
+@dataclass(frozen=True, eq=False)
+class Patch(Region):
+    """`outputs = replacement(*inputs)`, which is what the `region` computes."""
+
+    inputs: tuple[Any, ...]  # variables and literals
+    replacement: Replacement
+    anchor: Equation  # the root, or the call of one of our own layers
+    route: Route | None  # of that layer
+    position: int  # of the equation that the call goes before
+    prelude: tuple[Equation, ...]  # these prepare its parameters, and move there with it
 
 
 def layer_name(norm: Norm) -> str:

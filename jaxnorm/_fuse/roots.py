@@ -34,12 +34,12 @@ def squared_value(step: Step) -> Value | None:
     for value, is_summed in _search([(step.operands[0], False)], earlier):
         if not (is_summed or value.kind == "dot") or value.number is not None:
             continue
-        if square := _square(value):
+        if square := square_of(value):
             return square if _divides(step.results[0], square.size) else None
     return None
 
 
-def _square(value: Value) -> Value | None:
+def square_of(value: Value) -> Value | None:
     if value.step and value.kind == "power" and value.step.exponent == 2:
         base = value.operands[0]
         return base.operands[0] if base.kind == "abs" else base

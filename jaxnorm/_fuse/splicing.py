@@ -93,7 +93,7 @@ def _with_jits_restored(
         yield from run
 
 
-def _as_requested_at(equation: Equation) -> ExitStack:
+def as_requested_at(equation: Equation) -> ExitStack:
     """Selects the backend that a `use_backend` inside the function chose for this equation."""
     stack = ExitStack()
     if request := routing.request_among(equations.scopes(equation)):
@@ -107,20 +107,23 @@ def _with_spliced_bodies(site: Nested) -> Equation:
         return equation
     bodies = equations.bodies(equation)
     work = partial(map, splice, bodies, site.surveys)
-    with _as_requested_at(equation):
+    with as_requested_at(equation):
         spliced = equations.within(equation, lambda: list(work()))
     return equations.with_bodies(equation, dict(zip(bodies, spliced, strict=True)))
 
 
-def _call(patch: Patch) -> Equation:
-    """One `jit` equation, which JAX inlines when it compiles the program."""
+def traced_call(patch: Patch) -> Any:
     anchor = patch.anchor
-    with _as_requested_at(anchor) as stack, anchor.ctx.manager, jax.disable_jit(False):
+    with as_requested_at(anchor) as stack, anchor.ctx.manager, jax.disable_jit(False):
         if patch.route:  # the layer keeps its backend, and has its mark for `explain` already
             stack.enter_context(routing.requesting((patch.route.requested, True)))
             stack.enter_context(routing.explaining(False))
-        traced = _trace_call(patch.replacement, *(atom.aval for atom in patch.inputs))
-    (call,) = traced.eqns
+        return _trace_call(patch.replacement, *(atom.aval for atom in patch.inputs))
+
+
+def _call(patch: Patch) -> Equation:
+    """One `jit` equation, which JAX inlines when it compiles the program."""
+    anchor, (call,) = patch.anchor, traced_call(patch).eqns
     # A profile should still show the scope of each step, also of a neighbour.
     names = anchor.source_info.name_stack
     own = set(equations.scopes(anchor))

@@ -35,6 +35,7 @@ class Nested(NamedTuple):
 
 
 Site = Patch | Kept | Nested
+Around = tuple[Equation, ...]  # the equations whose bodies something lies in, outermost first
 
 
 @dataclass(frozen=True, eq=False)
