@@ -21,14 +21,16 @@ from jaxnorm._functional.running_moments import (
 from jaxnorm._functional.spectral import spectral_norm
 from jaxnorm._functional.stats import RunningStats, init_stats
 from jaxnorm._functional.update_moments import update_moments
-from jaxnorm._fuse.report import Audit
-from jaxnorm._models.entry import audit, explain, fuse
+from jaxnorm._fuse.report import Audit, Finding, Row
+from jaxnorm._models.entry import audit, explain, fuse, param_labels, verify
 
 __version__ = "0.4.0"
 
 __all__ = [
     "Audit",
     "BackendChoice",
+    "Finding",
+    "Row",
     "RunningMoments",
     "RunningStats",
     "add_layer_norm",
@@ -48,6 +50,7 @@ __all__ = [
     "load_kernels",
     "local_response_norm",
     "make_moments",
+    "param_labels",
     "porting",
     "renorm_schedule",
     "rms_norm",
@@ -57,5 +60,6 @@ __all__ = [
     "unstandardize",
     "update_moments",
     "use_backend",
+    "verify",
     "weight_norm",
 ]

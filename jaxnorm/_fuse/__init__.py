@@ -1,4 +1,4 @@
-"""`fuse` and `audit`: a compiler pass that finds the norms in a traced program and replaces them.
+"""`fuse`: a compiler pass that finds the norms in a traced program and replaces them.
 
 `docs/architecture.md` follows a program through these files, and lists their invariants.
 """

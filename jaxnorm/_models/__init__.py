@@ -1,1 +1,1 @@
-"""`fuse`, `audit` and `explain`, for a function or for a model of any framework."""
+"""`fuse`, `audit` and their like, for a function or for a model of any framework."""

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxnorm._audit.examining import examine
+from jaxnorm._audit.labels import label_tree
+from jaxnorm._audit.roles import OTHER
 from jaxnorm._core import explain as explaining
 from jaxnorm._core.routing import BackendChoice
 from jaxnorm._fuse.arguments import TracedCall, holds_arrays
-from jaxnorm._fuse.report import Audit, rows
-from jaxnorm._fuse.survey import survey
+from jaxnorm._fuse.report import Audit
 from jaxnorm._models import frameworks
 from jaxnorm._models.function import Fused, FusedTree
 
@@ -115,7 +117,7 @@ def pure_call(name: str, fn: Any, args: Any, kwargs: Any) -> TracedCall:
 
 
 def audit(fn: Any, /, *args: Any, **kwargs: Any) -> Audit:
-    """Tells what `fuse(fn)` would fuse in a call with these arguments, what it would keep, and why.
+    """Lists the norms in a call, the mistakes in them, and what `fuse` would do with each.
 
     It only traces and changes no state, so `jax.ShapeDtypeStruct`s will do for the arrays.
 
@@ -133,7 +135,100 @@ def audit(fn: Any, /, *args: Any, **kwargs: Any) -> Audit:
         assert str(report).endswith("1 of 1 fused")
         ```
     """
-    return Audit(tuple(rows(survey(pure_call("audit", fn, args, kwargs).jaxpr))))
+    return examine(pure_call("audit", fn, args, kwargs), _named_trees(fn, args, kwargs))
+
+
+def verify(fn: Any, /, *args: Any, **kwargs: Any) -> Audit:
+    """Like `audit`, but it also runs the call, and measures each norm on the input that it gets.
+
+    A row's `error` is that of the code as written, and its `fused_error` that under `fuse`. Both
+    are against the same code in float64. An error far beyond rounding is a finding of the kind
+    `"inaccurate"`. No state changes.
+
+    Args:
+        fn: A function, a model, or a model's method, as for `audit`.
+        *args: Its positional arguments, with real data.
+        **kwargs: Its keyword arguments.
+
+    Example:
+        ```python
+        import jax, jax.numpy as jnp, jaxnorm
+
+        (row,) = jaxnorm.verify(jax.nn.standardize, jnp.arange(4.0) + 10_000).rows
+        assert row.error > 0.1 and row.fused_error < 1e-5
+        ```
+    """
+    call = pure_call("verify", fn, args, kwargs)
+    return examine(call, _named_trees(fn, args, kwargs), measures=True)
+
+
+def _owner(fn: Any) -> Any:
+    """The object of a method, or else `fn` itself."""
+    return getattr(fn, "__self__", fn)
+
+
+def _named_trees(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    model = _owner(fn)
+    if framework := frameworks.framework_of(type(model)):
+        model = framework.named_arrays(model)
+    return {"args": args, "kwargs": kwargs, "model": model}
+
+
+def param_labels(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Labels each parameter `"norm_scale"`, `"norm_bias"` or `"other"`, for `optax.partition`.
+
+    What a parameter does in the call decides, not its name or its layer's class. It only traces.
+
+    Args:
+        fn: A function, a model, or a model's method, as for `audit`.
+        *args: Its positional arguments. The first is the tree of parameters, unless `fn` is a model
+            of NNX, Equinox or Keras, which holds its own.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A tree of strings like the parameters. For those three, that is
+        `nnx.state(model, nnx.Param)`, `eqx.filter(model, eqx.is_inexact_array)` or
+        `model.trainable_variables`.
+
+    Raises:
+        ValueError: If an array has two roles, or a vector goes into code that cannot be read.
+
+    Example:
+        ```python
+        import jax, jax.numpy as jnp, jaxnorm
+
+
+        def apply(params, x):
+            return jax.nn.standardize(x * params["a"]) * params["b"]
+
+
+        labels = jaxnorm.param_labels(apply, {"a": jnp.ones(4), "b": jnp.ones(4)}, jnp.ones((2, 4)))
+        assert labels == {"a": "other", "b": "norm_scale"}
+        ```
+    """
+    return labels_of(fn, args, kwargs, unused=OTHER)
+
+
+def labels_of(fn: Any, args: Any, kwargs: Any, unused: str) -> Any:
+    """`unused` is the label of a parameter that the call never reads."""
+    model = _owner(fn)
+    framework = frameworks.framework_of(type(model))
+    if framework and (params := framework.parameters(model)) is not None:
+
+        def call(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with framework.holding(model, params) as twin:
+                return (twin if model is fn else getattr(twin, fn.__name__))(*args, **kwargs)
+
+        function = call
+    elif args:
+        function, params, args = fn, args[0], args[1:]
+    else:
+        raise TypeError("param_labels: pass the parameters too, as in param_labels(fn, params, x).")
+
+    def trace(params: Any) -> TracedCall:
+        return pure_call("param_labels", function, (params, *args), kwargs)
+
+    return label_tree(trace, params, unused)
 
 
 def explain(function: Any, /, *args: Any, **kwargs: Any) -> list[BackendChoice]:

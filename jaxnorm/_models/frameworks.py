@@ -40,6 +40,18 @@ class Framework:
         """What `audit(model, *args)` traces."""
         return model
 
+    def named_arrays(self, model: Any) -> Any:
+        """A tree of the model's own arrays, whose paths name them in an audit."""
+        return model
+
+    def parameters(self, model: Any) -> Any:
+        """A tree of those that are trained, or `None` if a call of the model is given them."""
+        return None
+
+    def holding(self, model: Any, params: Any) -> AbstractContextManager[Any]:
+        """Gives a model that has these `parameters`."""
+        raise NotImplementedError
+
     def discarding_updates(self) -> AbstractContextManager[Any]:
         """Guards the state that `TracedCall` cannot see."""
         return nullcontext()

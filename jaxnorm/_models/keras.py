@@ -6,7 +6,8 @@ under a name that nobody can load.
 
 import functools
 import importlib
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -87,6 +88,18 @@ class Keras(Framework):
         if not model.built:
             raise ValueError(f"{model.name} is not built yet. Call it once, or call its build.")
         return model
+
+    def named_arrays(self, model: Any) -> Any:
+        return {variable.path: variable.value for variable in model.variables}
+
+    def parameters(self, model: Any) -> Any:
+        self.as_function(model, ())  # raises unless it is built
+        return [variable.value for variable in model.trainable_variables]
+
+    @contextmanager
+    def holding(self, model: Any, params: Any) -> Iterator[Any]:
+        with keras.StatelessScope(list(zip(model.trainable_variables, params, strict=True))):
+            yield model
 
     def discarding_updates(self) -> AbstractContextManager[Any]:
         return _Scope()

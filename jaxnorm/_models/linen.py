@@ -43,6 +43,14 @@ class Linen(Framework):
             )
         return functools.partial(model.apply, *given, rngs=jax.random.key(0), mutable=True)
 
+    def parameters(self, model: Any) -> Any:
+        if model.scope is not None:
+            raise TypeError(
+                f"param_labels: this {type(model).__name__} is bound to its variables. "
+                "Write param_labels(*model.unbind(), x)."
+            )
+        return None
+
 
 @functools.lru_cache(maxsize=1024)  # bounded, since a lifted transform makes a class in each call
 def _fused_class(cls: Any) -> type:

@@ -1,6 +1,7 @@
 """NNX. Only the trace that made a module or a variable may change it, so a call gets twins."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -24,6 +25,16 @@ class Nnx(Framework):
         # With one dict for both, even a flag on the model itself changes in both.
         object.__setattr__(twin, "__dict__", vars(model))
         return twin
+
+    def parameters(self, model: Any) -> Any:
+        """Bare values, since `nnx.Optimizer` needs a label in place of each variable."""
+        return nnx.map_state(lambda _, param: param.get_raw_value(), nnx.state(model, nnx.Param))
+
+    def holding(self, model: Any, params: Any) -> AbstractContextManager[Any]:
+        twin = nnx.clone(model)
+        structure = jax.tree.structure(nnx.state(twin, nnx.Param))
+        nnx.update(twin, jax.tree.unflatten(structure, jax.tree.leaves(params)))
+        return nullcontext(twin)
 
 
 @functools.cache
