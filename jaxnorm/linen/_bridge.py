@@ -6,8 +6,6 @@ public functions import this file. What NNX uses of linen is handed these functi
 
 from typing import Any
 
-from jaxnorm._modules.bridges import Path
-from jaxnorm._modules.labels import NormSearch
 from jaxnorm._modules.patching import Adapters
 
 
@@ -15,12 +13,6 @@ def patch_nnx(model: Any, adapters: Adapters) -> tuple[Any, bool]:
     from jaxnorm.nnx import _patch
 
     return _patch.patched(model, adapters)
-
-
-def visit_nnx(search: NormSearch, root: Path, model: Any) -> Any:
-    from jaxnorm.nnx import _labels
-
-    return _labels.visit(search, root, model)
 
 
 def with_room_for_tallies(model: Any, pooled: bool) -> Any:

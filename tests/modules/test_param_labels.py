@@ -114,6 +114,25 @@ def test_nnx_with_a_filter_and_optimizer_state():
     assert [layer.bias[0] for layer in model.layers] == [0, -0.25]
 
 
+class ByHand(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.zeros(4))
+
+    def __call__(self, x):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (1 + self.gain[...])
+
+
+def test_nnx_needs_inputs_for_a_norm_that_is_written_by_hand():
+    model = nnx.Sequential(ByHand())
+    with pytest.raises(ValueError, match=r"no norm layer.*param_labels\(model, x\)"):
+        OURS["nnx"].param_labels(model)
+    model.layers.append(nnx.BatchNorm(4, use_bias=False, rngs=nnx.Rngs(0)))
+    model.uncalled = nnx.RMSNorm(4, rngs=nnx.Rngs(0))
+    labels = nnx.to_flat_state(OURS["nnx"].param_labels(model, X))
+    assert [label for _, label in labels] == [SCALE] * 3
+    assert (model.layers[1].mean[...] == 0).all()
+
+
 def test_the_bias_of_rms_norm():
     model = linen.RMSNorm(use_bias=True)
     variables = jax.eval_shape(model.init, jax.random.key(0), X)
