@@ -20,9 +20,10 @@ def run(script, folder, *installs, flags=()):
     subprocess.run([sys.executable, HERE / script, *flags], check=True, env=environment)
 
 
-def test_fuse_finds_all_their_norms(tmp_path):
+@pytest.mark.parametrize("script", ["fused_models.py", "audited_models.py"])
+def test_their_models(script, tmp_path):
     run(
-        "fused_models.py",
+        script,
         tmp_path,
         ["transformers==4.57.6"],
         ["--no-deps", "recurrentgemma==1.0.1", "einops", "typeguard==2.13.3"],
