@@ -19,7 +19,8 @@ from jaxnorm._fuse import roots
 from jaxnorm._fuse.graph import Step, Value
 from jaxnorm._fuse.reading import is_gate, sources
 
-_ELEMENTWISE = (*COPIES, "add", "sub", "neg", "mul", "div", "select")
+_SCALING = (*COPIES, "mul", "div")
+_ELEMENTWISE = (*_SCALING, "add", "sub", "neg", "select")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LARGEST_GUARD = 0.01  # a larger floor or threshold is there to clip, not to keep a divisor from 0
 
@@ -108,7 +109,7 @@ class Anatomy:
         found: list[Epsilon] = []
         path = [*self.to_root, *self.to_result[1:-1]]
         # Each value is `gain` times a power of the mean square.
-        gain, is_inverse = 1.0 * (self.count if self.squares.kind == "dot" else 1), False
+        gain, is_inverse = self.squares.operands[0].size / self.squares.size, False
         for operand, value in itertools.pairwise(path):
             step, number = value.step, number_beside(value, operand)
             assert step is not None
@@ -148,9 +149,7 @@ class Anatomy:
         statistics += self.to_result[:-1]
         nearby = [*search(statistics, later, lambda v: v.kind in COPIES or v in statistics)]
         # It may compute the same length again, only to choose between the result and another.
-        for value in search(
-            self.to_result[-1:], later, lambda v: v.kind in (*COPIES, "mul", "div")
-        ):
+        for value in search(self.to_result[-1:], later, lambda v: v.kind in _SCALING):
             if value.kind == "select":
                 nearby += search(value.operands[:1], earlier, lambda v: v.kind in COPIES)
         size = self.inputs[0].size
@@ -176,7 +175,7 @@ def is_sum(value: Value) -> bool:
 
 
 def _is_scaled(value: Value) -> bool:
-    return value.kind in (*COPIES, "mul", "div", "select", "stack", "part")
+    return value.kind in (*_SCALING, "select", "stack", "part")
 
 
 def _is_no_guard(select: Step) -> bool:
@@ -229,9 +228,7 @@ def dissect(root: Step) -> Anatomy | None:
 def _application(root: Value, inputs: list[Value]) -> tuple[list[Value], list[Value]]:
     """The ways from the root and from an input to where one divides the other."""
     size = inputs[0].size
-    found = search(
-        [root], later, lambda value: value.kind in (*_ELEMENTWISE, "max", "min", "power")
-    )
+    found = search([root], later, lambda v: v.kind in (*_ELEMENTWISE, "max", "min", "power"))
     for value, operand in found.items():
         if value.kind not in ("mul", "div", "dot") or value.size != size:
             continue

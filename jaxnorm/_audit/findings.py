@@ -4,6 +4,7 @@ A rule takes a `Suspect`, and returns a `Mistake` or nothing. A false alarm cost
 so a rule says nothing where a part of the norm is unknown.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -75,7 +76,9 @@ def _epsilon(norm: Suspect) -> Mistake | None:
         if total < 0 and value < 0:
             problem = "so the result is NaN or huge where the variance is small"
             return Mistake(step, f"Epsilon is {value:.3g}, {problem}. Make it positive.")
-        if gain and value >= 1 and value / gain > 0.999:
+        # Beside a sum of squares, it may be a small epsilon times their number.
+        least = (gain or math.inf) if norm.row.layer == "l2_normalize" else 1
+        if value >= max(least, 1):
             message = (
                 f"Epsilon is {value:.3g}, so inputs of ordinary size are not normalized. Write "
                 "about 1e-6. In linen, the first argument of LayerNorm and RMSNorm is epsilon, "

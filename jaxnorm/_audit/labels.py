@@ -14,6 +14,9 @@ from jaxnorm._fuse.graph import Step, Value
 from jaxnorm._fuse.survey import survey
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_SLICES = ("part", "piece", "carry")
+# What may be done to a stored variance, such as correcting its bias.
+_STORED = (*COPIES, "add", "sub", "mul", "div", "max", "min", "select", "power", *_SLICES)
 _BLACK_BOXES = ("pallas_call", "ffi_call", "pure_callback", "call_exported")
 
 
@@ -32,10 +35,8 @@ def label_tree(trace: Callable[[Any], TracedCall], params: Any, unused: str) -> 
         }
         labels = dict.fromkeys((value for value in names if value.users), OTHER)
         labels |= _norm_labels(flow, names)
-    found = (
-        labels.get(inputs[id(leaf)], unused) if id(leaf) in inputs else OTHER for leaf in leaves
-    )
-    return jax.tree.unflatten(structure, found)
+    values = (inputs.get(id(leaf)) for leaf in leaves)
+    return jax.tree.unflatten(structure, [labels.get(v, unused) if v else OTHER for v in values])
 
 
 def _abstract(leaf: Any) -> Any:
@@ -60,9 +61,8 @@ def _norm_labels(flow: Flow, names: dict[Value, str]) -> dict[Value, str]:
         if step.name in _PRODUCTS and leaf in first:
             raise _unclear(names[leaf], "belongs to a norm, and is a kernel too", flow.place(step))
         if step.name in _BLACK_BOXES and leaf not in first:
-            raise _unclear(
-                names[leaf], f"goes into {step.name}, which cannot be read", flow.place(step)
-            )
+            problem = f"goes into {step.name}, where its role cannot be seen"
+            raise _unclear(names[leaf], problem, flow.place(step))
     return {leaf: use.label for leaf, use in first.items()}
 
 
@@ -72,26 +72,16 @@ def _is_norm(step: Step) -> bool:
     if step.kind != "power" or step.exponent not in (0.5, -0.5):
         return False
     # A batch norm in evaluation takes the root of a stored variance and an epsilon.
-    kinds = (
-        *COPIES,
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "max",
-        "select",
-        "power",
-        "part",
-        "piece",
-        "carry",
-    )
-    made_of = search(step.operands, earlier, lambda value: value.kind in kinds)
-    has_epsilon = any(
-        value.kind in ("add", "max")
-        and any(v.number is not None and v.number < 1 for v in value.operands)
-        for value in made_of
-    )
-    return has_epsilon and not any(value.kind in ("sum", "dot") for value in made_of)
+    made_of = search(step.operands, earlier, lambda value: value.kind in _STORED)
+    sums = (value for value in made_of if value.kind in ("add", "max"))
+    has_epsilon = any(v.number is not None and v.number < 1 for s in sums for v in s.operands)
+    return has_epsilon and not any(map(_is_computed, made_of))
+
+
+def _is_computed(value: Value) -> bool:
+    if value.step is None or value.dtype == bool or value.step.name in ("dynamic_slice", "gather"):
+        return False
+    return value.kind not in (*_STORED, "join") or roots.square_of(value) is not None
 
 
 def _is_of_kernel(norm: Step, of_data: set[Value]) -> bool:

@@ -65,9 +65,8 @@ def suspects(flow: Flow, found: Survey) -> list[Suspect]:
     every = [_suspect(site, around, origins) for site, around in norm_sites(found)]
     groups: dict[Any, list[Suspect]] = {}
     for suspect in every:
-        groups.setdefault(suspect.anatomy.squares if suspect.anatomy else suspect, []).append(
-            suspect
-        )
+        key = suspect.anatomy.squares if suspect.anatomy else suspect
+        groups.setdefault(key, []).append(suspect)
     chosen = (suspect for group in groups.values() for suspect in _representatives(group))
     return sorted(chosen, key=lambda suspect: suspect.step.index)
 
@@ -105,19 +104,21 @@ def _suspect(site: Site, around: Around, origins: Origins) -> Suspect:
         row = replace(row, shape=x.type.shape, dtype=x.dtype.name)
         if spec := own_layers.spec(step):
             row = replace(row, axes=spec.reduced)
-            epsilons = [Epsilon(spec.epsilon, step)]
+            epsilons = None if own_layers.is_stand_in(step) else [Epsilon(spec.epsilon, step)]
             if own_layers.is_whole_pass(step):
                 count = math.prod(x.shape[axis] for axis in spec.reduced)
     elif anatomy:
         row = _as_written(row, anatomy)
         epsilons = anatomy.epsilons
         count = None if anatomy.is_synced or epsilons is None else anatomy.count
-    if epsilons is not None:
-        row = replace(row, epsilon=_short(sum(epsilon.value for epsilon in epsilons)))
     if isinstance(site, Patch):
         row = _as_matched(row, site)
-    if row.layer in _LENGTHS and not (anatomy and epsilons is not None):
-        row = replace(row, epsilon=None)  # the call's own is for the mean square, not for the sum
+    # A call of ours has the epsilon for the mean square, where these layers have one for the sum.
+    is_length = row.layer in _LENGTHS
+    if epsilons is not None and (anatomy or not is_length):
+        row = replace(row, epsilon=_short(sum(epsilon.value for epsilon in epsilons)))
+    elif isinstance(site, Patch) and not is_length and not our_layer:
+        row = replace(row, epsilon=_short(site.replacement.epsilon))
     if anatomy and our_layer:  # these are the formulas of our "autodiff" backend
         anatomy = epsilons = count = None
     return Suspect(site, around, step, row, anatomy, origins, epsilons, count)
@@ -142,7 +143,6 @@ def _as_matched(row: Row, patch: Patch) -> Row:
         shape=tuple(map(call.symbols.real, call.shape)),
         axes=call.reduced,
         dtype=patch.inputs[call.addends[0].place].aval.dtype.name,
-        epsilon=_short(call.epsilon) if row.epsilon is None else row.epsilon,
     )
 
 

@@ -7,6 +7,7 @@ from jaxnorm._backends.spec import Spec
 from jaxnorm._core.primitive import operation_p
 from jaxnorm._fuse import equations
 from jaxnorm._fuse.graph import Step, Value
+from jaxnorm._fuse.packages import OURS
 
 
 def operands(step: Step) -> dict[str, Value]:
@@ -34,3 +35,10 @@ def spec(step: Step) -> Spec | None:
 def is_whole_pass(step: Step) -> bool:
     """Any other call may share its statistics with other devices or examples."""
     return step.equation.primitive is operation_p
+
+
+def is_stand_in(step: Step) -> bool:
+    """Equinox's `mode="ema"` normalizes with an epsilon of 1, and its scale then undoes that."""
+    files = (file for file, _ in equations.frames(step.equation))
+    is_equinox = any(file.startswith(OURS + "equinox") for file in files)
+    return is_equinox and (found := spec(step)) is not None and found.epsilon == 1

@@ -87,22 +87,27 @@ class Roles:
         found = search([value], earlier, is_product)
         return [v for v in found if v in self.leaves_of and v.original not in inputs]
 
-    def _terms(self, value: Value) -> list[Value]:
-        """A bias, also where a modulation has made it `bias * (1 + a) + b`."""
+    def _terms(self, value: Value, scale: Value | None) -> list[Value]:
+        """A bias, also within `bias * (1 + a) + b` or `bias + scale * a`."""
         terms = search([value], earlier, lambda v: v.kind in (*COPIES, "add"))
-        products = [value, *(term for term in terms if term.kind == "mul")]
-        return [factor for product in products for factor in self._factors(product)]
+        products = [term for term in terms if term.kind == "mul"]
+        found = [factor for product in (value, *products) for factor in self._factors(product)]
+        scales = self.leaves_of.get(scale, ()) if scale else ()
+        if any(self.leaves_of[factor] == scales for factor in found):
+            found = [term for term in terms if term in self.leaves_of]
+        return found
 
     def _of_own_layer(self, step: Step) -> Iterator[Use]:
         operands, spec = own_layers.operands(step), own_layers.spec(step)
         scales = self._factors(operands["scale"]) if "scale" in operands else []
-        for scale in scales:
-            yield from self._uses(scale, SCALE, step)
-        for bias in self._terms(operands["bias"]) if "bias" in operands else []:
+        for factor in scales:
+            yield from self._uses(factor, SCALE, step)
+        scale = next(iter(scales), None)
+        for bias in self._terms(operands["bias"], scale) if "bias" in operands else []:
             yield from self._uses(bias, BIAS, step)
         is_finished = "skip" in operands or (spec and spec.activation)
         if not is_finished and operands.get("bias") not in self.leaves_of:
-            stage = _Stage(is_applied=True, scale=next(iter(scales), None))
+            stage = _Stage(is_applied=True, scale=scale)
             yield from self._follow(own_layers.output(step), stage, [operands["x"]])
 
     def _follow(self, start: Value, first: _Stage, inputs: list[Value]) -> Iterator[Use]:
@@ -148,7 +153,7 @@ class Roles:
     def _biases(self, other: Value, stage: _Stage) -> list[Value]:
         if not stage.is_applied:
             return []
-        terms = self._terms(other) if stage.is_modulated else [other]
+        terms = self._terms(other, stage.scale) if stage.is_modulated else [other]
         return [term for term in terms if _has_shape_of_bias(term, stage.scale, stage.values)]
 
     def _is_scale(self, value: Value, stage: _Stage, inputs: list[Value]) -> bool:

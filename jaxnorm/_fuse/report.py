@@ -1,8 +1,11 @@
 """What `fuse` finds in a program, as rows for a person to read."""
 
+import itertools
 import math
 import os
+import sys
 import textwrap
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -209,6 +212,9 @@ def _our_layer_name(equation: Equation) -> str:
 
 
 def place(equation: Equation, around: Around = ()) -> tuple[str, int]:
-    """An equation in a body has only the frames within that body."""
-    frames = (frame for e in (equation, *around[::-1]) for frame in equations.frames(e))
-    return next((frame for frame in frames if is_users(frame[0])), ("", 0))
+    """An equation has only the frames within its body. Failing those, it is the caller's line."""
+    traced = (frame for e in (equation, *around[::-1]) for frame in equations.frames(e))
+    live = (
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())
+    )
+    return next((frame for frame in itertools.chain(traced, live) if is_users(frame[0])), ("", 0))

@@ -97,6 +97,7 @@ MISTAKES = {
     },
     "large epsilon": {
         "features": linen(nn.LayerNorm(12)),
+        "masked": lambda x: jax.nn.standardize(x, epsilon=12, where=x < 9),
         "sign of the exponent": lambda x: rms(x, 1e5),
         "ours": lambda x: jaxnorm.layer_norm(x, epsilon=8.0),
     },

@@ -13,6 +13,7 @@ from flax import nnx
 from support import draw
 
 import jaxnorm
+import jaxnorm.equinox
 
 os.environ["KERAS_BACKEND"] = "jax"
 KEY, X = jax.random.key(0), draw(0, (16, 4))
@@ -64,6 +65,7 @@ def test_audit_and_labels(build, is_fused):
     kwargs = {"training": True} if build is keras_model else {}
     report = jaxnorm.audit(model, *args, **kwargs)
     assert [f.kind for f in report.findings] == ["epsilon" if build is equinox else "momentum"]
+    assert report.findings[0].file == report.rows[0].file == __file__
     assert report.rows[0].parameters[0].endswith(path) and len(report.rows[0].parameters) == 2
     assert jax.tree.leaves(jaxnorm.param_labels(model, *args, **kwargs)) == labels
     assert state_of(model) == before
@@ -97,6 +99,20 @@ def test_nnxs_optimizer_takes_the_labels():
     nnx.Optimizer(model, partition, wrt=nnx.Param).update(model, ones)
     dense, norm = model.layers
     assert (dense.bias[0], norm.scale[0], norm.bias[0]) == (0, 0.5, -2)
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.pairwise(most=2)
+def test_our_batch_norm_for_equinox(mode, inference):
+    make = eqx.nn.make_with_state(jaxnorm.equinox.BatchNorm)
+    args = *make(4, "batch", mode=mode, inference=inference), X
+
+    def apply(layer, state, x):
+        return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
+
+    assert jax.tree.leaves(jaxnorm.param_labels(apply, *args))[:2] == [SCALE, BIAS]
+    assert not jaxnorm.audit(apply, *args).findings
 
 
 def test_labels_need_parameters():

@@ -91,6 +91,8 @@ MODELS = {
     "standardized kernel": lambda p, x: x @ (standard(p["o_kernel"], 0) * p["o"]) + p["o2"],
     "learned queries": lambda p, x: x @ (rms(p["o_example"]) * p["s"] @ p["o_kernel"]).T,
     "noise": lambda p, x: x * jnp.sqrt(STATS.var + 1e-6) * p["o"] + p["o2"],
+    "soft sign": lambda p, x: x * lax.rsqrt(x * x + 0.5) * p["o"],
+    "predicted variance": lambda p, x: x * lax.rsqrt(jnp.exp(x) + 1e-6) + p["o"],
     "degrees": lambda p, x: x * lax.rsqrt(x.sum(1, keepdims=True) + 1e-6) + p["o"],
     "ours": lambda p, x: ours(p, x, training=True),
     "ours, evaluating": lambda p, x: ours(p, x, training=False),
