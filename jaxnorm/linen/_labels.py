@@ -63,10 +63,10 @@ def param_labels(
 
 
 def _labels(apply: Callable[..., Any], variables: Any, args: Any, kwargs: Any) -> Any:
-    def call(params: Any, variables: Any, *args: Any) -> Any:
+    def call(params: Any, variables: Any) -> Any:
         return apply({**variables, "params": params}, *args, **kwargs | {"mutable": True})
 
-    return labels_of(call, (variables.get("params", {}), variables, *args), {}, UNUSED)
+    return labels_of(call, (variables.get("params", {}), variables), {}, UNUSED)
 
 
 def _as_in_init(

@@ -38,7 +38,7 @@ def shifted(x, shift):
 def in_a_scan(x, shift):
     """Only the carry of the last step has the shift."""
     step = lambda total, s: (total + s, shifted(x, total))  # noqa: E731
-    return lax.scan(step, 0.0, jnp.array([0, shift, 0.0]), reverse=True)[1]
+    return lax.scan(step, 0.0, jnp.array([0, shift]), reverse=True)[1]
 
 
 def in_a_while_loop(x, shift):
