@@ -29,6 +29,7 @@ plugins:
 nav:
   - index.md
   - contract.md
+  - checking.md
   - layers.md
   - switching.md
   - state.md

@@ -355,7 +355,8 @@ def test_an_export_computes_what_was_trained():
 
 
 SYMBOLIC = {
-    "rows": (lambda x: standard(x.reshape(-1, 8)) * W, "b, t, 8"),
+    "rows": (lambda x: standard(x.reshape(-1, 8)) * W, "b, 8, 8"),
+    "two symbols": (lambda x: standard(x).reshape(-1, 8) * W, "b, t, 8"),
     "averaged": (lambda x: standard(x, (0, 1)), "b, t, 8"),
     "groups": (lambda x: nn.GroupNorm(2, use_scale=False, use_bias=False).apply({}, x), "b, t, 8"),
     "masked": (lambda x: jax.nn.standardize(x, (0, 1), where=x[:, :1, :1] > -9), "b, 2*t, 8"),
