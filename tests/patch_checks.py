@@ -1,6 +1,5 @@
 """Gives the checker every patch that is spliced, and sees that nothing else changes."""
 
-import math
 import re
 from contextlib import contextmanager
 from unittest import mock
@@ -65,9 +64,8 @@ def datasets(checker, rng):
     for i, (variable, array) in enumerate(zip(checker.inputs, ordinary, strict=True)):
         changed = {"zeros": np.zeros_like(array)}
         if not is_mask[i] and jnp.issubdtype(array.dtype, jnp.floating):
-            for value in SPECIAL:
-                if variable in scales and math.isinf(array.dtype.type(value)):
-                    continue  # the manual excepts it
+            # The manual excepts an infinite scale, and at 1e30 even float64 loses x * g - mean * g.
+            for value in [np.nan, 1e3] if variable in scales else SPECIAL:
                 spoiled = changed[value] = array.copy()
                 spoiled.flat[rng.integers(array.size, size=1 + array.size // 64)] = value
         for name, array in changed.items():

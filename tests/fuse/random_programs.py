@@ -203,7 +203,8 @@ def compared(functions, args):
         for other in others:  # rounding can move a value across the kink of a ReLU
             weights = jnp.where((first == 0) == (other == 0), weights, 0)
         cotangents.append(weights)
-    results = []
+    # XLA could otherwise compute them once for each pullback, and round them differently.
+    cotangents, results = lax.optimization_barrier(cotangents), []
     for value, own, pullback in zip(values, leaves, pullbacks, strict=True):
         typed = [c.astype(a.dtype) for c, a in zip(cotangents, own, strict=True)]
         results.append((own, pullback(jax.tree.unflatten(jax.tree.structure(value), typed))))
