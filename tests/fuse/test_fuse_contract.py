@@ -97,6 +97,7 @@ STRICT = {
 
 
 @pytest.mark.parametrize("name", STRICT)
+@pytest.mark.pairwise(most=2)
 def test_under_jaxs_debugging_options(name):
     def function(x):
         return jax.checkpoint(partial(standard, where=X > -2))(x) * 2
@@ -441,6 +442,7 @@ def test_float8_that_is_cast_up():
 @on_devices
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("features", [1, 8])
+@pytest.mark.pairwise(most=1)
 def test_one_example_a_shard(features, fast):
     layer = nn.BatchNorm(False, axis_name="i", use_fast_variance=fast)
     x = X[:, 0, :features]

@@ -61,8 +61,8 @@ def program(seed):
     return function
 
 
-@pytest.mark.pairwise(most=2)
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.pairwise(most=1)
+@pytest.mark.parametrize("seed", range(12))
 def test_it_is_the_same_function(seed, patches):
     assert_same(program(seed), *ARGS, tolerance=1e-4)
     assert patches

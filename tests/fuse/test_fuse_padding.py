@@ -43,6 +43,7 @@ def test_padding_of_minus_infinity_stays():
 
 
 @pytest.mark.parametrize("own", [False, True])
+@pytest.mark.pairwise(most=2)
 def test_a_skip_and_a_relu_are_the_users_own(own, backend):
     def function(x, skip):
         if own:
@@ -58,6 +59,7 @@ def test_a_skip_and_a_relu_are_the_users_own(own, backend):
         assert_same_everywhere(function, X, jnp.where(VALID, X, garbage))
 
 
+@pytest.mark.pairwise(most=1)
 def test_our_layers_keep_their_own_policy(backend):
     def function(x, skip, w):
         return jax.nn.relu(jaxnorm.instance_norm(x, mask=VALID, skip=skip)) * w, (
@@ -102,7 +104,7 @@ def by_product(values, mask):
 COUNTS = {"bare": lambda n: n, "floored": lambda n: jnp.maximum(n, 1), "tiny": lambda n: n + 1e-7}
 
 
-@pytest.mark.pairwise
+@pytest.mark.pairwise(most=2)
 @pytest.mark.parametrize("second_count", COUNTS)
 @pytest.mark.parametrize("first_count", ["bare", "floored"])
 @pytest.mark.parametrize("second", [by_where, by_product])
@@ -119,6 +121,7 @@ def test_each_statistic_treats_padding_as_it_was_written(first, second, first_co
         assert_same_everywhere(lambda x: function(x, VALID), X.at[1:3, 4, 2].set(np.nan))
 
 
+@pytest.mark.pairwise(most=1)
 def test_an_empty_shard_counts_for_nothing(backend):
     def function(x, mask):
         count = lax.psum(total(mask.astype(x.dtype), 0), "i")

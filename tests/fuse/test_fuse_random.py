@@ -16,11 +16,12 @@ from jaxnorm._fuse import checker, replacement
 pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 
 
-@pytest.mark.pairwise(most=1)
-@pytest.mark.parametrize("first", [0, 16, 32, 48, 64, 80])
-def test_random_programs(first):
-    counts = Counter(map(outcome, range(first, first + 16)))
-    assert counts["whole", "fused"] >= 6 and counts["spoiled", "kept"] >= 1
+@pytest.mark.parametrize(
+    "seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.exhaustive)], ids=str
+)
+def test_random_programs(seeds):
+    counts = Counter(map(outcome, seeds))
+    assert counts["whole", "fused"] > 0.4 * len(seeds) and counts["spoiled", "kept"] >= 1
 
 
 def with_steeper_gradient(function):

@@ -18,11 +18,23 @@ ARGS = draw(0, (4, 8, 8), mean=0.3), draw(1, 8), draw(2, 8), draw(3, (4, 8, 8))
 def test_a_spelling(name):
     function, *expected = NORMS[name]
     assert found(function, *ARGS) == expected
-    assert_same(function, *ARGS)
 
 
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.pairwise(most=12)
+@pytest.mark.pairwise(most=16)
+def test_a_spelling_is_the_same_function_on_the_kernels(name):
+    with jaxnorm.use_backend("cpu", fallback=True):
+        assert_same(NORMS[name][0], *ARGS)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.pairwise(most=4)
+def test_a_spelling_is_the_same_function_on_xla(name):
+    assert_same(NORMS[name][0], *ARGS)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.pairwise(most=3)
 def test_a_spelling_in_bfloat16_is_found_and_keeps_its_dtypes(name):
     function, *expected = NORMS[name]
     args = [jax.ShapeDtypeStruct(a.shape, jnp.bfloat16) for a in ARGS]
@@ -85,6 +97,7 @@ def test_our_own_layers_gain_their_neighbours():
 
 @pytest.mark.parametrize("name", ["statistics in the loss", "add before", "add and relu"])
 @pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.pairwise(most=2)
 def test_fusing_twice_is_harmless(name, backend):
     function = NORMS[name][0]
     with jaxnorm.use_backend(backend):

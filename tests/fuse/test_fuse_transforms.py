@@ -43,6 +43,7 @@ HIGHER_ORDER = {
 
 
 @pytest.mark.parametrize("name", HIGHER_ORDER)
+@pytest.mark.pairwise(most=4)
 def test_it_reaches_into(name):
     function = HIGHER_ORDER[name]
     assert [row[1:] for row in found(function, X, W)] == [["scale"]]
@@ -83,7 +84,7 @@ AROUND = {
 }
 
 
-@pytest.mark.pairwise
+@pytest.mark.pairwise(most=4)
 @pytest.mark.parametrize("transform", AROUND)
 @pytest.mark.parametrize("name", ["statistics in the loss", "add before", "where"])
 def test_a_transform_around_it(name, transform):
@@ -122,6 +123,7 @@ def flax_batch_norm(x, w, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"use_fast_variance": False}, {"axis_index_groups": [[0, 1], [2, 3]]}]
 )
+@pytest.mark.pairwise(most=2)
 def test_statistics_across_shards(options, inside):
     layer = partial(flax_batch_norm, axis_name="i", **options)
     has_groups = "axis_index_groups" in options
@@ -156,7 +158,7 @@ def test_a_mean_of_masked_means_is_not_the_mean():
 
 
 @on_devices
-@pytest.mark.pairwise
+@pytest.mark.pairwise(most=4)
 @pytest.mark.parametrize("spec", [P("a"), P("a", "b"), P(None, None, "b")], ids=str)
 @pytest.mark.parametrize(
     "name", ["var", "add before", "statistics in the loss", "transposed", "for each example"]
