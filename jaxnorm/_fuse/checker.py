@@ -181,32 +181,37 @@ class Checker:
         # Rounding can move a value across the kink of a ReLU, where the gradient jumps.
         is_across = (got.values[0] == 0) != (want.values[0] == 0)
         if is_across.any():
-            cotangents = [
-                np.where(is_across, np.zeros_like(cotangents[0]), cotangents[0]),
-                *cotangents[1:],
-            ]
+            dy, *others = cotangents
+            cotangents = [np.where(is_across, np.zeros_like(dy), dy), *others]
             got, want = self.fused(arrays, cotangents), self.exact(arrays, cotangents)
         is_double = any(array.dtype == np.float64 for array in got.values)
         spoiled = self.exact(arrays, cotangents, float(np.finfo("f8" if is_double else "f4").max))
-        sizes = np.concatenate(
-            [np.abs(_as_float64(array), dtype=float).ravel() for array in arrays]
-        )
-        largest = sizes[np.isfinite(sizes)].max(initial=1)
+
+        sizes = np.abs(np.concatenate([np.asarray(array, float).ravel() for array in arrays]))
+        largest, has_infinity = sizes[np.isfinite(sizes)].max(initial=1), np.isinf(sizes).any()
         floors = floor, floor * largest
-        values, gradients = [0.0], [0.0]
-        for ours, exact, other in zip(got.values, want.values, spoiled.values, strict=True):
-            exact = _in_range(exact, ours.dtype)
-            has_overflowed = np.isnan(other) & ~np.isnan(exact) & ~np.isfinite(ours)
-            has_cancelled = np.isnan(exact) & np.isinf(ours) & np.isinf(sizes).any()
-            values.append(_error(ours, exact, has_overflowed | has_cancelled, floors))
-        for ours, exact, other in zip(
-            got.gradients, want.gradients, spoiled.gradients, strict=True
-        ):
-            is_excused = ~np.isfinite(_in_range(exact, ours.dtype)) | (other != exact)
-            # Where huge terms cancel in a gradient, not even float64 leaves its ordinary ones.
-            floor_here = floors[1] if largest >= _HUGE else floor
-            gradients.append(_error(ours, exact, is_excused, (floor_here, floors[1])))
-        return Errors(max(values), max(gradients))
+        values = zip(got.values, want.values, spoiled.values, strict=True)
+        value = max(_value_error(*triple, has_infinity, floors) for triple in values)
+        if largest >= _HUGE:  # where such terms cancel, not even float64 leaves the ordinary ones
+            floors = floor * largest, floor * largest
+        gradients = zip(got.gradients, want.gradients, spoiled.gradients, strict=True)
+        return Errors(value, max((_gradient_error(*t, floors) for t in gradients), default=0.0))
+
+
+Floors = tuple[float, float]  # for ordinary entries, and for huge ones
+
+
+def _value_error(got: Any, want: Any, spoiled: Any, has_infinity: bool, floors: Floors) -> float:
+    """`spoiled` is what `want` becomes if each sum that overflows is NaN."""
+    want = _in_range(want, got.dtype)
+    has_overflowed = np.isnan(spoiled) & ~np.isnan(want) & ~np.isfinite(got)
+    has_cancelled = np.isnan(want) & np.isinf(got) & has_infinity
+    return _error(got, want, has_overflowed | has_cancelled, floors)
+
+
+def _gradient_error(got: Any, want: Any, spoiled: Any, floors: Floors) -> float:
+    is_excused = ~np.isfinite(_in_range(want, got.dtype)) | (spoiled != want)
+    return _error(got, want, is_excused, floors)
 
 
 def _as_float64(array: Any) -> np.ndarray:
@@ -217,7 +222,7 @@ def _in_range(exact: np.ndarray, dtype: Any) -> np.ndarray:
     return np.where(np.abs(exact) > float(jnp.finfo(dtype).max), np.copysign(np.inf, exact), exact)
 
 
-def _error(got: Any, want: Any, is_excused: Any, floors: tuple[float, float]) -> float:
+def _error(got: Any, want: Any, is_excused: Any, floors: Floors) -> float:
     """Ordinary entries and huge ones are compared apart, each with their own floor."""
     got, want = _as_float64(got)[~is_excused], want[~is_excused]
     is_finite = np.isfinite(want) & np.isfinite(got)

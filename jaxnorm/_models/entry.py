@@ -13,7 +13,8 @@ from jaxnorm._audit.labels import label_tree
 from jaxnorm._audit.roles import OTHER
 from jaxnorm._core import explain as explaining
 from jaxnorm._core.routing import BackendChoice
-from jaxnorm._fuse.arguments import TracedCall, holds_arrays
+from jaxnorm._fuse.arguments import TracedCall
+from jaxnorm._fuse.objects import holds_arrays
 from jaxnorm._fuse.report import Audit
 from jaxnorm._models import frameworks
 from jaxnorm._models.function import Fused, FusedTree

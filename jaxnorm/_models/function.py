@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxnorm._fuse.arguments import TracedCall, holds_arrays, is_in_traced_call, name_of
+from jaxnorm._fuse.arguments import TracedCall, is_in_traced_call, name_of
 from jaxnorm._fuse.functions import run_fused, warn
+from jaxnorm._fuse.objects import holds_arrays
 from jaxnorm._models import frameworks, pickling
 from jaxnorm._models.frameworks import Function
 

@@ -8,7 +8,7 @@ import jax
 from flax import errors, nnx
 from flax.nnx.pytreelib import PytreeState
 
-from jaxnorm._fuse.arguments import guarded
+from jaxnorm._fuse.objects import guarded
 from jaxnorm._models import classes, pickling
 from jaxnorm._models.frameworks import Framework, Function
 

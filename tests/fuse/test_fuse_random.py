@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs two device
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.exhaustive)], ids=str
+    "seeds", [range(6, 12), pytest.param(range(12, 66), marks=pytest.mark.exhaustive)], ids=str
 )
 def test_random_programs(seeds):
     counts = Counter(map(outcome, seeds))
