@@ -1,5 +1,6 @@
 """Gives the checker every patch that is spliced, and sees that nothing else changes."""
 
+import math
 import re
 from contextlib import contextmanager
 from unittest import mock
@@ -17,6 +18,7 @@ from jaxnorm._fuse.survey import Nested
 
 TOLERANCE = {"float64": 2e-6, "float32": 1e-4, "float16": 8e-3, "bfloat16": 5e-2}
 SPECIAL = [np.nan, np.inf, -np.inf, 1e30]
+LARGEST = 2**22  # values; the larger norms are only compiled for a GPU, and never run
 _checked = set()
 
 
@@ -148,6 +150,8 @@ def checking_patches():
     with mock.patch.multiple(splicing, _spliced=spliced, _call=call):
         yield made
     for patch, (shards, request, x64) in zip(made, settings, strict=True):
+        if math.prod(concrete(patch.outputs[0].aval.shape)) > LARGEST:
+            continue
         if (signature := (_signature(patch), request)) not in _checked:
             with routing.requesting(request), jax.enable_x64(x64):
                 check_patch(patch, shards)
